@@ -1,0 +1,1 @@
+"""Runs lazy tensors into files and arrays, a block at a time."""

@@ -1,0 +1,1 @@
+"""Where bytes live: local files, remote stores, the hub, and atomic publishing."""

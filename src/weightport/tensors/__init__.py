@@ -1,0 +1,1 @@
+"""Lazy tensors, their views and kernels, and the checkpoints that name them."""

@@ -1,0 +1,1 @@
+"""The verbs: open, save, convert, load, diff and verify."""
