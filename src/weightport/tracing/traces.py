@@ -1,0 +1,95 @@
+"""What one run of a model leaves behind: its calls, its outputs and its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+Scalar = bool | int | float | str | None
+Attribute = Scalar | tuple[Any, ...]
+Arrays = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A stored weight, or the part of it that one layer of a stack uses.
+
+    `index` has an entry for each leading axis: a position, or None for the whole axis.
+    """
+
+    name: str
+    index: tuple[int | None, ...] = ()
+
+    def select(self, stored: Any) -> Any:
+        """Take this part out of the whole array or `Tensor`."""
+        if not self.index:
+            return stored
+        return stored[tuple(slice(None) if position is None else position for position in self.index)]
+
+    def __str__(self) -> str:
+        positions = ", ".join(":" if position is None else str(position) for position in self.index)
+        return f"{self.name}[{positions}]" if self.index else self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """One call of one module. Its arrays are read-only, and equal arrays in a trace are one object."""
+
+    index: int
+    """Its position in `Trace.calls`."""
+    path: str
+    """The module's dotted name, as in the names of its weights. The model itself is ""."""
+    parent: int | None = None
+    """The index of the call that was running when this one began."""
+    type: str = ""
+    """The name of the module's class."""
+    kind: str | None = None
+    """What the module is in any framework, such as "linear", where that is known."""
+    method: str = "__call__"
+    attributes: Mapping[str, Attribute] = field(default_factory=dict)
+    """The module's plain settings and the call's plain arguments."""
+    inputs: Arrays = field(default_factory=dict)
+    """Arrays by argument name, in order; nested ones have dotted names."""
+    outputs: Arrays = field(default_factory=dict)
+    """Arrays by their place in the result; a bare array is named ""."""
+    weights: Mapping[str, Weight] = field(default_factory=dict)
+    """By name within the module: its own weights, and those of children that are never called."""
+
+    def __repr__(self) -> str:
+        return f"Call({self.index}, {self.path!r}, {self.type}.{self.method})"
+
+
+@dataclass(frozen=True, eq=False)
+class Trace:
+    """A model's weights, and every module's inputs and outputs on one run."""
+
+    framework: str
+    calls: tuple[Call, ...]
+    """In the order in which they began, so a parent comes before its children."""
+    outputs: Arrays = field(default_factory=dict)
+    """What the run returned, or else what the last outermost call did."""
+    weights: Mapping[str, Any] = field(default_factory=dict)
+    """The weights as they were before the run; empty if they were left out."""
+
+    def children(self, call: Call | None) -> tuple[Call, ...]:
+        """The calls made directly by `call`, in order; for None, the outermost calls."""
+        return self._children.get(None if call is None else call.index, ())
+
+    def weights_of(self, call: Call) -> dict[str, np.ndarray]:
+        """The values of `call.weights`, each cut down to the part that the call used."""
+        stored = {local: weight for local, weight in call.weights.items() if weight.name in self.weights}
+        return {local: np.asarray(weight.select(self.weights[weight.name])) for local, weight in stored.items()}
+
+    @cached_property
+    def _children(self) -> dict[int | None, tuple[Call, ...]]:
+        children: dict[int | None, list[Call]] = {}
+        for call in self.calls:
+            children.setdefault(call.parent, []).append(call)
+        return {parent: tuple(calls) for parent, calls in children.items()}
+
+    def __repr__(self) -> str:
+        return f"Trace({self.framework}, {len(self.calls)} calls, {len(self.weights)} weights)"
