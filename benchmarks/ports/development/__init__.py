@@ -1,0 +1,1 @@
+"""The ports that comparison and inference were developed against."""
