@@ -101,7 +101,11 @@ class Pytree:
         return jax.device_put(np.array(value))
 
     def create(self, make, dtype):
-        model = make()
+        import jax
+
+        # The default generator takes over a second to compile for each shape of kernel.
+        with jax.default_prng_impl("rbg"):
+            model = make()
         tensors = self.tensors(model).items()
         return self.load(
             model, {name: np.asarray(value).astype(dtype) for name, value in tensors if value.dtype != dtype}
@@ -145,6 +149,44 @@ class Nnx(Pytree):
         return {".".join(map(str, path)): functools.reduce(_child, path, model) for path, _ in state}
 
 
+class Keras(Pytree):
+    def create(self, make, dtype):
+        import jax
+        import keras
+
+        previous = keras.config.dtype_policy()
+        keras.config.set_dtype_policy(dtype)
+        keras.utils.set_random_seed(1)
+        try:
+            with jax.threefry_partitionable(False):  # Several times quicker to compile.
+                return make()
+        finally:
+            keras.config.set_dtype_policy(previous)
+
+    def tensors(self, model):
+        return {name: variable.value for name, variable in self._variables(model)}
+
+    def load(self, model, weights):
+        for name, variable in self._variables(model):
+            if name in weights:
+                variable.assign(weights[name])
+        return model
+
+    def _variables(self, node, path=()):
+        """Name variables by attribute, without the underscore of `_kernel` or `_query_dense`."""
+        import keras
+
+        if isinstance(node, keras.Variable):
+            yield ".".join(path), node
+        elif isinstance(node, list):
+            for index, child in enumerate(node):
+                yield from self._variables(child, (*path, str(index)))
+        elif isinstance(node, keras.Layer):
+            for name, child in vars(node).items():
+                if not (name.startswith("_") and isinstance(child, list)):  # Those are Keras's own registers.
+                    yield from self._variables(child, (*path, name.lstrip("_")))
+
+
 def _child(node: Any, key: str | int) -> Any:
     return node[key] if isinstance(key, int) else getattr(node, key)
 
@@ -155,3 +197,4 @@ NNX = Nnx("nnx")
 LINEN = Pytree("linen")
 HAIKU = Pytree("haiku")
 EQUINOX = Pytree("equinox")
+KERAS = Keras("keras")

@@ -18,7 +18,7 @@ def scramble(source: str) -> tuple[str, dict[str, str]]:
     """Return the new source, and the new word for each of the port's own."""
     tree = ast.parse(source)
     classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
-    attributes = {node.attr for node in ast.walk(tree) if _is_own(node) and isinstance(node.ctx, ast.Store)}
+    attributes = {node.attr for node in ast.walk(tree) if _is_declared(node)}
     class_names = {node.name for node in classes}
     labels = [label for node in ast.walk(tree) for label in _labels(node)]
     names = attributes | class_names | {label.value for label in labels}
@@ -49,13 +49,18 @@ def _meaningless(word: str) -> str:
     return "".join("bcdfghjklmnprstz"[byte % 16] for byte in digest[:6])
 
 
+def _is_declared(node: ast.AST) -> bool:
+    """Whether this is the target in `self.name = value`."""
+    return _is_own(node) and isinstance(node.ctx, ast.Store) and isinstance(node.value, ast.Name)
+
+
 def _is_own(node: ast.AST) -> bool:
-    """Whether this is an attribute reached from `self`."""
+    """Whether this is an attribute reached from `self` or `model`."""
     if not isinstance(node, ast.Attribute):
         return False
     while isinstance(node, ast.Attribute | ast.Subscript):
         node = node.value
-    return isinstance(node, ast.Name) and node.id == "self"
+    return isinstance(node, ast.Name) and node.id in ("self", "model")
 
 
 def _labels(node: ast.AST) -> list[ast.Constant]:
