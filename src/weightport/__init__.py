@@ -11,7 +11,7 @@ _HOMES = {
     "tensors.checkpoint": "Checkpoint",
     "tensors.report": "Report",
     "recipes": "Op Plan Recipe",
-    "transfer.open": "open",
+    "sources.open": "open",
     "transfer.save": "save",
     "transfer.convert": "convert",
     "transfer.load": "load",

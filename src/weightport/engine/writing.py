@@ -1,0 +1,118 @@
+"""Writing a layout: each block goes from its source to its final offset, on whichever thread is free."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import product
+from math import prod
+from pathlib import Path
+
+from weightport.core.scratch import scratch
+from weightport.core.threads import Task, run_tasks
+from weightport.engine.layout import Layout
+from weightport.storage.checksums import CHUNK_BYTES, chunk_count, chunks_within, digest_chunk
+from weightport.storage.output import Output
+from weightport.tensors import blocks
+from weightport.tensors.kernels import as_bytes
+from weightport.tensors.reading import batches, read_whole, run_reads
+from weightport.tensors.regions import Region, extents, row_major_strides
+from weightport.tensors.tensor import Tensor
+
+Progress = Callable[[int], object]
+
+_UNKNOWN = -1
+
+
+def write_file(layout: Layout, path: Path, progress: Progress | None = None) -> None:
+    """Create `path` durably. `progress` is told, from any thread, each number of tensor bytes done."""
+    with Output(path, layout.size) as output:
+        writer = _Writer(layout, output, progress or (lambda _: None))
+        run_reads(writer.tasks(), writer.tensors)
+        writer.finish_digests()
+        for offset, data in layout.frame(writer.digests):
+            output.write(offset, memoryview(data))
+
+
+class _Writer:
+    def __init__(self, layout: Layout, output: Output, progress: Progress) -> None:
+        self.tensors = [tensor.raw for tensor in layout.tensors]
+        self._sizes = [tensor.nbytes for tensor in self.tensors]
+        self._offsets, self._digest = layout.offsets, layout.digest
+        self._output, self._progress = output, progress
+        self._large = [index for index, size in enumerate(self._sizes) if size > blocks.BLOCK_BYTES]
+        self.digests: list[list[int]] = [[]] * len(self.tensors)
+
+    def tasks(self) -> list[Task]:
+        tasks: list[Task] = []
+        first = 0
+        for large in [*self._large, len(self.tensors)]:
+            small = range(first, large)
+            tasks += [partial(self._write_batch, small[batch]) for batch in batches(self._sizes[first:large])]
+            if large < len(self.tensors):
+                if self._digest:
+                    self.digests[large] = [_UNKNOWN] * chunk_count(self._sizes[large])
+                tensor = blocks.flat_if_in_order(self.tensors[large])
+                tasks += [partial(self._write_block, large, tensor, region) for region in blocks.blocks(tensor)]
+            first = large + 1
+        return tasks
+
+    def _write_batch(self, indices: Sequence[int]) -> None:
+        """Write neighbouring small tensors, and the gaps between them, with one call."""
+        offsets, sizes, digest = self._offsets, self._sizes, self._digest
+        start = offsets[indices[0]]
+        size = offsets[indices[-1]] + sizes[indices[-1]] - start
+        payload = sum(sizes[indices[0] : indices[-1] + 1])
+        with scratch((size,)) as window:
+            if payload < size:
+                window.fill(0)
+            data = window.data
+            parts = [data[(at := offsets[index] - start) : at + sizes[index]] for index in indices]
+            read_whole([(self.tensors[index], part) for index, part in zip(indices, parts, strict=True)])
+            if digest:
+                for index, part in zip(indices, parts, strict=True):
+                    self.digests[index] = [
+                        digest(part[at : at + CHUNK_BYTES]) for at in range(0, len(part), CHUNK_BYTES)
+                    ]
+            self._output.write(start, data)
+        self._output.flush(start, size)
+        self._progress(payload)
+
+    def _write_block(self, index: int, tensor: Tensor, region: Region) -> None:
+        shape = extents(region)
+        strides = row_major_strides(tensor.shape, tensor.type.itemsize)
+        # From the last axis that the block cuts, its elements are neighbours in the file too.
+        cut = max((axis for axis, size in enumerate(shape) if size < tensor.shape[axis]), default=0)
+        run = shape[cut] * strides[cut]
+        rows = (
+            range(r.start * stride, r.stop * stride, stride) for r, stride in zip(region[:cut], strides, strict=False)
+        )
+        with scratch(shape, tensor.type.carrier) as block:
+            tensor.read(region, block)
+            data = as_bytes(block)
+            for position, row in zip(range(0, len(data), run), product(*rows), strict=True):
+                start = sum(row) + region[cut].start * strides[cut]
+                self._output.write(self._offsets[index] + start, data[position : position + run])
+                self._digest_run(index, start, data[position : position + run])
+        if prod(shape[:cut]) == 1:
+            self._output.flush(self._offsets[index] + start, run)
+        self._progress(len(data))
+
+    def _digest_run(self, index: int, start: int, data: memoryview) -> None:
+        if self._digest and len(data) >= CHUNK_BYTES:
+            for chunk in chunks_within(start, len(data), self._sizes[index]):
+                at = chunk * CHUNK_BYTES - start
+                self.digests[index][chunk] = self._digest(data[at : at + CHUNK_BYTES])
+
+    def finish_digests(self) -> None:
+        """Digest the chunks that no one write held whole, by reading them back."""
+        unknown = [(i, chunk) for i in self._large for chunk, found in enumerate(self.digests[i]) if found == _UNKNOWN]
+        if not unknown or (digest := self._digest) is None:
+            return
+        written = self._output.reader()
+
+        def finish(index: int, chunk: int) -> None:
+            self.digests[index][chunk] = digest_chunk(digest, written, self._offsets[index], self._sizes[index], chunk)
+
+        try:
+            run_tasks([partial(finish, *place) for place in unknown])
+        finally:
+            written.close()

@@ -1,0 +1,1 @@
+"""Turning whatever a user points at into a Checkpoint."""

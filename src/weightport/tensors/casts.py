@@ -1,0 +1,164 @@
+"""Changes of dtype that refuse to lose values. Rounding is to nearest even, as in torch."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, Literal
+
+import numpy as np
+
+from weightport.core.dtypes import DTYPES, DType, dtype_of
+from weightport.core.errors import CastError, WeightportError
+from weightport.core.scratch import scratch
+from weightport.tensors import blocks, floats, kernels
+from weightport.tensors.regions import Region, Shape, extents
+from weightport.tensors.tensor import Tensor
+from weightport.tensors.views import Derived
+
+Overflow = Literal["error", "saturate"]
+
+_PIECE = 1 << 16  # Elements converted at once, so that the temporaries stay in the cache.
+_RANK = {"bool": 0, "int": 1, "float": 2, "complex": 3}
+
+
+def cast(tensor: Tensor, dtype: Any, name: str, overflow: Overflow = "error") -> Tensor:
+    """`tensor` as `dtype`. Reading it raises a CastError that cites `name` if a value does not fit."""
+    target = dtype_of(dtype)
+    if overflow not in ("error", "saturate"):
+        raise WeightportError(f'overflow must be "error" or "saturate", not {overflow!r}.')
+    if target == tensor.type:
+        return tensor
+    if tensor.type.kind == "packed":
+        raise CastError(f"{name!r} is packed as {tensor.type}. Open the file with dequantize=True (--dequantize).")
+    if _RANK[target.kind] < _RANK[tensor.type.kind] and tensor.type.kind != "int":
+        raise CastError(f"{name!r} is {tensor.type}, and {target} would lose part of its values. Keep its dtype.")
+    return _Cast(tensor, target, name, overflow == "saturate")
+
+
+def cast_weights(tensors: Mapping[str, Tensor], dtype: Any, overflow: Overflow = "error") -> dict[str, Tensor]:
+    """What `dtype=` does: the casts of all floats except float8 or packed ones and their scales."""
+    target = dtype_of(dtype)
+    if target.kind != "float":
+        raise CastError(f"dtype= changes the precision of floats, so it cannot be {target}. Try bfloat16 or float16.")
+    quantized = {name.rpartition(".")[0] for name, tensor in tensors.items() if _is_quantized(tensor.type)}
+
+    def is_scale(name: str) -> bool:
+        module, _, leaf = name.rpartition(".")
+        # `weight.absmax` and `input_quantizer.scale` hang one level below the module that they belong to.
+        return ("scale" in leaf or "max" in leaf) and (module in quantized or _is_below(module, quantized))
+
+    return {
+        name: cast(tensor, target, name, overflow)
+        for name, tensor in tensors.items()
+        if tensor.type.kind == "float"
+        and tensor.type != target
+        and not _is_quantized(tensor.type)
+        and not (quantized and is_scale(name))
+    }
+
+
+def _is_quantized(type: DType) -> bool:
+    return type.kind == "packed" or (type.kind == "float" and type.itemsize == 1)
+
+
+def _is_below(module: str, modules: set[str]) -> bool:
+    parent, _, last = module.rpartition(".")
+    return parent in modules and ("weight" in last or "quant" in last)
+
+
+class _Cast(Derived):
+    __slots__ = ("_name", "_saturate")
+
+    def __init__(self, base: Tensor, type: DType, name: str, saturate: bool) -> None:
+        super().__init__(base.shape, type)
+        self.base, self._name, self._saturate = base, name, saturate
+
+    @property
+    def grain(self) -> Shape:
+        return self.base.grain
+
+    @property
+    def fallible(self) -> bool:
+        return self.base.fallible or not (self._saturate or _always_fits(self.base.type, self.type))
+
+    def _view(self, region: Region, axes: Shape) -> Tensor:
+        return _Cast(self.base._view(region, axes), self.type, self._name, self._saturate)
+
+    def _reshape(self, shape: Shape) -> Tensor:
+        return _Cast(self.base.reshape(shape), self.type, self._name, self._saturate)
+
+    def read(self, region: Region, out: np.ndarray) -> None:
+        with scratch(out.shape, self.base.type.carrier) as values:
+            self.base.read(region, values)
+            if out.flags.c_contiguous:
+                self._convert(values.reshape(-1), out.reshape(-1))
+                return
+            with scratch(out.shape, out.dtype) as converted:
+                self._convert(values.reshape(-1), converted.reshape(-1))
+                kernels.copy(out, converted)
+
+    def _convert(self, values: np.ndarray, out: np.ndarray) -> None:
+        source, target = self.base.type, self.type
+        with np.errstate(all="ignore"):
+            for start in range(0, values.size, _PIECE):
+                piece, result = values[start : start + _PIECE], out[start : start + _PIECE]
+                if target.kind in ("int", "bool"):
+                    self._to_integers(floats.widen(piece, source), result)
+                    continue
+                floats.convert(piece, source, result, target)
+                if not _always_fits(source, target) and floats.any_special(result, target):
+                    self._mend_floats(floats.widen(piece, source), result)
+
+    def _to_integers(self, values: np.ndarray, out: np.ndarray) -> None:
+        low, high = _integer_range(self.type)
+        if int(values.min()) < low or int(values.max()) > high:
+            if not self._saturate:
+                raise self._overflow()
+            own_low, own_high = _integer_range(self.base.type)
+            values = values.clip(max(low, own_low), min(high, own_high))
+        out.view(self.dtype)[...] = values
+
+    def _mend_floats(self, values: np.ndarray, out: np.ndarray) -> None:
+        """Tell the infinities and NaNs that the cast made from those that were there before."""
+        result = floats.widen(out, self.type)
+        lost = np.isfinite(values) & ~np.isfinite(result)
+        if self.type.itemsize == 1:  # Most of these have no infinity, and would turn a mask into NaN.
+            lost |= np.isinf(values) & np.isnan(result)
+        if not lost.any():
+            return
+        if not self._saturate or self.type.kind == "complex":
+            raise self._overflow()
+        low, high = floats.finite_range(self.type)
+        clamped = np.empty(np.count_nonzero(lost), out.dtype)
+        floats.convert(values[lost].astype(np.float64).clip(low, high), DTYPES["float64"], clamped, self.type)
+        out[lost] = clamped
+
+    def _overflow(self) -> CastError:
+        largest = 0.0
+        for region in blocks.blocks(self.base):
+            values = np.empty(extents(region), self.base.type.carrier)
+            self.base.read(region, values)
+            wide = floats.widen(values, self.base.type)
+            magnitudes = np.abs(wide.astype(np.float64) if wide.dtype.kind in "iu" else wide)
+            largest = max(largest, float(magnitudes.max(initial=0, where=np.isfinite(magnitudes))))
+        return CastError(
+            f"{self._name!r} does not fit {self.type}: its largest finite magnitude is {largest:.10g}. "
+            'Choose a wider dtype, or clamp with overflow="saturate" (--overflow saturate).'
+        )
+
+
+def _integer_range(type: DType) -> tuple[int, int]:
+    if type.kind == "bool":
+        return 0, 1
+    bits = int(type.name.lstrip("uint"))
+    return (0, 2**bits - 1) if type.name.startswith("u") else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
+@cache
+def _always_fits(source: DType, target: DType) -> bool:
+    if target.kind in ("int", "bool"):
+        (low, high), (own_low, own_high) = _integer_range(target), _integer_range(source)
+        return low <= own_low and own_high <= high
+    if target.itemsize == 1:
+        return False
+    largest = _integer_range(source)[1] if source.kind in ("int", "bool") else floats.finite_range(source)[1]
+    return largest <= floats.finite_range(target)[1]

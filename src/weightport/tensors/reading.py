@@ -1,0 +1,148 @@
+"""Reading many tensors at once, on threads: into arrays, or past a visitor."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+
+import numpy as np
+
+from weightport.core.scratch import aligned_empty, scratch
+from weightport.core.threads import Task, run_tasks
+from weightport.storage.checksums import Checksum
+from weightport.storage.files import File
+from weightport.tensors import blocks
+from weightport.tensors.kernels import as_bytes
+from weightport.tensors.regions import Region, as_slices, extents, whole
+from weightport.tensors.strided import InMemory, Stored
+from weightport.tensors.tensor import Tensor
+
+Visitor = Callable[[int, Region, np.ndarray], object]
+
+_TINY_BYTES = 1 << 15
+_tiny_turn = threading.RLock()
+
+
+def read_arrays(tensors: Sequence[Tensor]) -> list[np.ndarray]:
+    """New arrays with the tensors' values."""
+    raws = [tensor.raw for tensor in tensors]
+    arrays = [(aligned_empty if raw.nbytes > _TINY_BYTES else np.empty)(raw.shape, raw.type.carrier) for raw in raws]
+    fill(raws, arrays)
+    return [array if raw.type.is_native else array.view(raw.dtype) for raw, array in zip(raws, arrays, strict=True)]
+
+
+def fill(tensors: Sequence[Tensor], arrays: Sequence[np.ndarray]) -> None:
+    """Read each tensor into its array, which has the tensor's shape and `type.carrier`."""
+    tasks: list[Task] = []
+    small: list[tuple[Tensor, memoryview]] = []
+    for tensor, array in zip(tensors, arrays, strict=True):
+        if array.shape != tensor.shape or array.dtype != tensor.type.carrier:
+            raise ValueError(f"Cannot read {tensor} into {array.dtype} {list(array.shape)}.")
+        if array.nbytes > blocks.BLOCK_BYTES or not array.flags.c_contiguous:
+            tasks += [partial(tensor.read, region, array[as_slices(region)]) for region in blocks.blocks(tensor)]
+        elif array.size:
+            small.append((tensor, as_bytes(array)))
+    tasks += [partial(read_whole, small[batch]) for batch in batches([len(buffer) for _, buffer in small])]
+    run_reads(tasks, tensors)
+
+
+def scan(tensors: Sequence[Tensor], visit: Visitor) -> None:
+    """Call `visit(position in tensors, region, values)` for every block, from several threads."""
+
+    def visit_block(index: int, region: Region) -> None:
+        with scratch(extents(region), tensors[index].type.carrier) as values:
+            tensors[index].read(region, values)
+            visit(index, region, values)
+
+    def visit_batch(indices: Sequence[int]) -> None:
+        batch = [tensors[index] for index in indices]
+        arrays = [np.empty(tensor.shape, tensor.type.carrier) for tensor in batch]
+        read_whole(list(zip(batch, map(as_bytes, arrays), strict=True)))
+        for index, values in zip(indices, arrays, strict=True):
+            visit(index, whole(values.shape), values)
+
+    sizes = [tensor.nbytes for tensor in tensors]
+    tiny = [index for index, size in enumerate(sizes) if 0 < size <= _TINY_BYTES]
+    tasks: list[Task] = [partial(visit_batch, tiny[batch]) for batch in batches([sizes[index] for index in tiny])]
+    for index, size in enumerate(sizes):
+        if size > _TINY_BYTES:
+            tasks += [partial(visit_block, index, region) for region in blocks.blocks(tensors[index])]
+    run_reads(tasks, tensors)
+
+
+def check(tensors: Iterable[Tensor]) -> None:
+    """Raise now whatever the values would raise later: a checksum mismatch, an overflow."""
+    scan([tensor.raw for tensor in tensors if tensor.fallible], lambda *_: None)
+
+
+def run_reads(tasks: Sequence[Task], tensors: Sequence[Tensor]) -> None:
+    """Run tasks that read from `tensors`, then make sure that what they read can be trusted."""
+    run_tasks(tasks, blocks.threads_for(tensors) if len(tasks) > 1 else 1)
+    files: set[File] = set()
+    checksums: set[Checksum] = set()
+    for source in stored_sources(tensors):
+        files.add(source.file)
+        if source.checksum is not None and source.size:
+            checksums.add(source.checksum)
+    if remaining := [task for checksum in checksums for task in checksum.remaining()]:
+        run_tasks(remaining)
+    for file in files:
+        file.check_unchanged()
+
+
+def stored_sources(tensors: Iterable[Tensor]) -> Iterator[Stored]:
+    """The windows on files from which these tensors are made."""
+    for tensor in tensors:
+        if isinstance(tensor, Stored):
+            yield tensor
+        else:
+            yield from stored_sources(tensor.inputs)
+
+
+def batches(sizes: Sequence[int]) -> Iterator[slice]:
+    """Runs of consecutive items that together fill about a block."""
+    first = total = 0
+    for index, size in enumerate(sizes):
+        if total and total + size > blocks.BLOCK_BYTES:
+            yield slice(first, index)
+            first, total = index, 0
+        total += size
+    if first < len(sizes):
+        yield slice(first, len(sizes))
+
+
+def read_whole(targets: Sequence[tuple[Tensor, memoryview]]) -> None:
+    """Read small tensors into buffers of bytes. Neighbours in a file are read with one call."""
+    # Threads that both handle tiny tensors only pass the GIL back and forth.
+    tiny = len(targets) > 16 and sum(len(buffer) for _, buffer in targets) < _TINY_BYTES * len(targets)
+    with _tiny_turn if tiny else nullcontext():
+        plain: dict[File, list[tuple[Stored, memoryview]]] = {}
+        for tensor, buffer in targets:
+            if type(tensor) is Stored and tensor.strides is None and not tensor.big_endian:
+                plain.setdefault(tensor.file, []).append((tensor, buffer))
+            elif type(tensor) is InMemory and len(buffer) <= _TINY_BYTES and tensor.array.dtype.isnative:
+                buffer[:] = tensor.array.tobytes()
+            elif buffer:
+                tensor.read(whole(tensor.shape), np.ndarray(tensor.shape, tensor.type.carrier, buffer))
+        for file, members in plain.items():
+            _read_neighbours(file, members)
+
+
+def _read_neighbours(file: File, members: list[tuple[Stored, memoryview]]) -> None:
+    members.sort(key=lambda member: member[0].offset)
+    gap = memoryview(bytearray(4096))  # Takes the archive headers and padding between tensors.
+    start = end = members[0][0].offset
+    buffers: list[memoryview] = []
+    for tensor, buffer in members:
+        if tensor.offset != end:
+            if 0 < tensor.offset - end <= len(gap):
+                buffers.append(gap[: tensor.offset - end])
+            else:
+                file.read_scattered(start, buffers)
+                start, buffers = tensor.offset, []
+        buffers.append(buffer)
+        end = tensor.offset + len(buffer)
+    file.read_scattered(start, buffers)
+    for tensor, buffer in members:
+        if tensor.checksum is not None and buffer:
+            tensor.checksum.observe(tensor.offset, buffer)

@@ -1,0 +1,94 @@
+"""Arithmetic on regions: one `range` of indices an axis."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+
+Shape = tuple[int, ...]
+Region = tuple[range, ...]
+
+
+def whole(shape: Shape) -> Region:
+    return tuple(map(range, shape))
+
+
+def extents(region: Region) -> Shape:
+    return tuple(map(len, region))
+
+
+def as_slice(indices: range) -> slice:
+    if not indices:
+        return slice(0, 0)
+    return slice(indices.start, indices.stop if indices.stop >= 0 else None, indices.step)
+
+
+def as_slices(region: Region) -> tuple[slice, ...]:
+    return tuple(map(as_slice, region))
+
+
+def replaced(region: Region, axis: int, indices: range) -> Region:
+    return (*region[:axis], indices, *region[axis + 1 :])
+
+
+def row_major_strides(shape: Sequence[int], itemsize: int = 1) -> Shape:
+    strides = []
+    for size in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= size
+    return tuple(reversed(strides))
+
+
+def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How far the last element of a strided block lies from its first."""
+    return sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def trailing_box(shape: Shape, count: int) -> Shape:
+    """The smallest box that holds the first `count` elements in row-major order."""
+    box = []
+    for size in reversed(shape):
+        box.append(max(1, min(size, count)))
+        count = -(-count // max(1, size))
+    return tuple(reversed(box))
+
+
+def tiles(shape: Shape, box: Shape) -> Iterator[Region]:
+    """Regions of at most the size of `box` that cover `shape`, in row-major order."""
+    cuts = (
+        [range(start, min(start + step, size)) for start in range(0, size, step)]
+        for size, step in zip(shape, box, strict=True)
+    )
+    return product(*cuts)
+
+
+def flat_range_boxes(shape: Shape, start: int, stop: int) -> list[Region]:
+    """The few regions that together are the elements from `start` to `stop` in row-major order, in that order."""
+    boxes = []
+    strides = row_major_strides(shape)
+    while start < stop:
+        axis = next(a for a, stride in enumerate(strides) if start % stride == 0 and stride <= stop - start)
+        corner = [start // stride % size for stride, size in zip(strides, shape, strict=True)]
+        count = min(shape[axis] - corner[axis], (stop - start) // strides[axis])
+        leading = (range(index, index + 1) for index in corner[:axis])
+        boxes.append((*leading, range(corner[axis], corner[axis] + count), *whole(shape[axis + 1 :])))
+        start += count * strides[axis]
+    return boxes
+
+
+def reshape_groups(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
+    """Pair the shortest runs of old axes and of new axes that hold equally many elements. No size may be 0 or 1."""
+    groups = []
+    i = j = 0
+    while i < len(old):
+        first_old, first_new, old_count, new_count = i, j, old[i], new[j]
+        i, j = i + 1, j + 1
+        while old_count != new_count:
+            if old_count < new_count:
+                old_count, i = old_count * old[i], i + 1
+            else:
+                new_count, j = new_count * new[j], j + 1
+        groups.append((slice(first_old, i), slice(first_new, j)))
+    return groups
+
+
+def squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)

@@ -1,0 +1,204 @@
+"""The tensors that others are made from: strided windows on a file or on memory."""
+
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from weightport.core.dtypes import DType, dtype_of
+from weightport.core.errors import FormatError
+from weightport.core.limits import MAX_RANK
+from weightport.core.scratch import scratch
+from weightport.storage.checksums import Checksum
+from weightport.storage.files import File
+from weightport.tensors import kernels
+from weightport.tensors.regions import Region, Shape, as_slices, reach, reshape_groups, row_major_strides, squeezed
+from weightport.tensors.tensor import Tensor
+
+_SLAB_BYTES = 2 << 20
+_GAP_BYTES = 8192  # Reading through a gap this long costs about as much as another call.
+_MAX_BYTES = 1 << 62
+
+
+class InMemory(Tensor):
+    """A NumPy array, not copied. With `type`, the array holds that type's bits in integers of its size."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: Any, type: DType | None = None) -> None:
+        array = np.asarray(array)
+        super().__init__(array.shape, type or dtype_of(array.dtype))
+        self.array: np.ndarray = array if self.type.is_native and type is None else array.view(self.type.carrier)
+
+    @property
+    def grain(self) -> Shape:
+        # Memory needs no long runs, only whole cache lines.
+        return _grain(self.shape, self.array.strides, kernels.BAND_ROWS)
+
+    def read(self, region: Region, out: np.ndarray) -> None:
+        kernels.copy(out, self.array[(*as_slices(region), ...)])
+
+    def _view(self, region: Region, axes: Shape) -> Tensor:
+        return self._over(self.array[(*as_slices(region), ...)].transpose(axes))
+
+    def _reshape(self, shape: Shape) -> Tensor:
+        view = kernels.reshaped_view(self.array, shape)
+        return super()._reshape(shape) if view is None else self._over(view)
+
+    def _over(self, array: np.ndarray) -> Tensor:
+        return InMemory(array, None if self.type.is_native else self.type)
+
+
+class Stored(Tensor):
+    """Elements in a file: the first at byte `offset`, the rest `strides` bytes apart (None means row-major).
+
+    Readers make these through `stored`, which checks what the file claims.
+    """
+
+    __slots__ = ("big_endian", "checksum", "file", "offset", "strides")
+
+    def __init__(
+        self,
+        file: File,
+        offset: int,
+        shape: Shape,
+        type: DType,
+        strides: Shape | None = None,
+        checksum: Checksum | None = None,
+        big_endian: bool = False,
+    ) -> None:
+        self.shape, self.type = shape, type
+        self.file, self.offset, self.strides = file, offset, strides
+        self.checksum, self.big_endian = checksum, big_endian
+
+    @property
+    def fallible(self) -> bool:
+        return self.checksum is not None
+
+    @property
+    def grain(self) -> Shape:
+        return _grain(self.shape, self._strides(), self.run_length)
+
+    def _strides(self) -> Shape:
+        return self.strides or row_major_strides(self.shape, self.type.itemsize)
+
+    def _locate(self, region: Region) -> tuple[int, list[int]]:
+        offset, strides = self.offset, []
+        for indices, stride in zip(region, self._strides(), strict=True):
+            offset += indices.start * stride
+            strides.append(indices.step * stride)
+        return offset, strides
+
+    def _moved(self, offset: int, shape: Shape, strides: Shape | None) -> Tensor:
+        if strides == row_major_strides(shape, self.type.itemsize):
+            strides = None
+        return Stored(self.file, offset, shape, self.type, strides, self.checksum, self.big_endian)
+
+    def _view(self, region: Region, axes: Shape) -> Tensor:
+        offset, strides = self._locate(region)
+        return self._moved(offset, tuple(len(region[a]) for a in axes), tuple(strides[a] for a in axes))
+
+    def _reshape(self, shape: Shape) -> Tensor:
+        if self.strides is None or not self.size:
+            return self._moved(self.offset, shape, None)
+        old, new = squeezed(self.shape), squeezed(shape)
+        old_strides = tuple(stride for stride, size in zip(self.strides, self.shape, strict=True) if size != 1)
+        strides: list[int] = []
+        for before, after in reshape_groups(old, new):
+            unit = old_strides[before][-1]
+            if old_strides[before] != row_major_strides(old[before], unit):
+                return super()._reshape(shape)
+            strides += row_major_strides(new[after], unit)
+        found, plain = iter(strides), row_major_strides(shape, self.type.itemsize)
+        return self._moved(self.offset, shape, tuple(plain[a] if n == 1 else next(found) for a, n in enumerate(shape)))
+
+    def read(self, region: Region, out: np.ndarray) -> None:
+        # Turn the request into one that runs forward through the file, by turning `out` instead.
+        offset, strides = self._locate(region)
+        for axis, stride in enumerate(strides):
+            if stride < 0:
+                offset += stride * (out.shape[axis] - 1)
+                strides[axis], out = -stride, np.flip(out, axis)
+        order = sorted(range(out.ndim), key=lambda axis: -strides[axis])
+        strides = [strides[axis] for axis in order if out.shape[axis] > 1]
+        self._gather(offset, strides, out.transpose(order).squeeze())
+
+    def _gather(self, offset: int, strides: list[int], out: np.ndarray) -> None:
+        """Read through a slab small enough for the cache. The strides descend."""
+        if out.flags.c_contiguous and tuple(strides) == out.strides and not self.big_endian:
+            self._read_run(offset, kernels.as_bytes(out))
+            return
+        # The inner axes are read as one run, gaps and all; each index of the outer axes is a run of its own.
+        outer, run = out.ndim, out.itemsize
+        while outer and (strides[outer - 1] <= run + _GAP_BYTES or out.shape[outer - 1] == 1):
+            outer -= 1
+            run += strides[outer] * (out.shape[outer] - 1)
+        count = prod(out.shape[:outer])
+        if count * run > _SLAB_BYTES:
+            self._gather_halves(offset, strides, out)
+            return
+        with scratch((count, run)) as slab:
+            rows = kernels.as_bytes(slab)
+            starts = product(*(range(0, out.shape[a] * strides[a], strides[a]) for a in range(outer)))
+            for position, start in zip(range(0, count * run, run), map(sum, starts), strict=True):
+                self._read_run(offset + start, rows[position : position + run])
+            dtype = out.dtype.newbyteorder(">") if self.big_endian else out.dtype
+            slab_strides = (*row_major_strides(out.shape[:outer], run), *strides[outer:])
+            kernels.copy(out, np.ndarray(out.shape, dtype, slab, 0, slab_strides))
+
+    def _gather_halves(self, offset: int, strides: list[int], out: np.ndarray) -> None:
+        # Cut the outermost axis, but leave a band of the one that `out` runs along.
+        fastest = kernels.fastest_axis(out)
+        long = [axis for axis, size in enumerate(out.shape) if size > 1 and strides[axis]]
+        axis = next((a for a in long if a != fastest or out.shape[a] > kernels.BAND_ROWS), long[0])
+        half = 1 << ((out.shape[axis] - 1).bit_length() - 1)
+        before = (slice(None),) * axis
+        self._gather(offset, strides, out[(*before, slice(half))])
+        self._gather(offset + half * strides[axis], strides, out[(*before, slice(half, None))])
+
+    def _read_run(self, offset: int, buffer: memoryview) -> None:
+        self.file.read_into(offset, buffer)
+        if self.checksum is not None:
+            self.checksum.observe(offset, buffer)
+
+
+def stored(
+    file: File,
+    name: str,
+    offset: int,
+    shape: Shape,
+    type: DType,
+    *,
+    strides: Shape | None = None,
+    checksum: Checksum | None = None,
+    big_endian: bool = False,
+) -> Stored:
+    """A tensor as a file describes it, once it is known to lie inside the file."""
+    check_shape(shape, file.name, name)
+    if strides is not None and (len(strides) != len(shape) or min(strides, default=0) < 0):
+        raise FormatError(f"{file.name} is damaged: tensor {name!r} has the strides {list(strides)}.")
+    size = prod(shape) * type.itemsize
+    if not size or strides == row_major_strides(shape, type.itemsize):
+        strides = None
+    elif strides is not None:
+        size = reach(shape, strides) + type.itemsize
+    if offset < 0 or offset + size > file.size:
+        file.require(offset, size, f"tensor {name!r}")
+    return Stored(file, offset, shape, type, strides, checksum, big_endian)
+
+
+def check_shape(shape: Shape, where: str, name: str) -> None:
+    """Refuse a shape that no array can have."""
+    if len(shape) > MAX_RANK or min(shape, default=0) < 0 or prod(filter(None, shape)) * 16 > _MAX_BYTES:
+        raise FormatError(f"{where} is damaged: tensor {name!r} has the impossible shape {list(shape[:MAX_RANK])}.")
+
+
+def _grain(shape: Shape, strides: Shape, run_length: int) -> Shape:
+    """The box that holds `run_length` neighbouring elements."""
+    grain = [1] * len(shape)
+    for axis in sorted(range(len(shape)), key=lambda axis: abs(strides[axis])):
+        if strides[axis] and shape[axis]:
+            grain[axis] = min(shape[axis], run_length)
+            run_length = -(-run_length // shape[axis])
+    return tuple(grain)
