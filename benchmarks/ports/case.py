@@ -67,6 +67,14 @@ class Case:
         inputs = {name: self.module.FRAMEWORK.array(value) for name, value in self._inputs(self.dtype).items()}
         return self._code.namespace["run"](model, self.reference.config, **inputs)
 
+    def error(self) -> float:
+        """How far the loaded port's output is from the reference's, relative to its size."""
+        expected = to_numpy(self.run_reference(self.reference)).astype(np.float64)
+        actual = to_numpy(self.run(self.loaded())).astype(np.float64)
+        if actual.shape != expected.shape:
+            raise ValueError(f"The port's output has shape {actual.shape}, but the reference's has {expected.shape}.")
+        return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
+
     def fresh(self) -> Any:
         """A newly initialized port, the same each time."""
         create = functools.partial(self._code.namespace["create"], self.reference.config)

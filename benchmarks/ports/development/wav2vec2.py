@@ -1,6 +1,5 @@
 """wav2vec 2.0 in MLX: channels-last convolutions, one of them grouped with its weight norm folded in."""
 
-import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
@@ -119,10 +118,12 @@ def faults(config):
         Fault("weight_norm_length_lost", "positions.conv", None, changed("positions.conv.weight", without_length)),
         Fault("gain_and_bias_swapped", "positions.norm", Cause.SWAPPED_WEIGHTS,
               swapped("positions.norm.weight", "positions.norm.bias")),
-        Fault("layers_swapped", f"{first}.mha.query_proj", Cause.SWAPPED_LAYERS, swapped(first, "transformer.layers.1")),
+        Fault("layers_swapped", f"{first}.mha.query_proj", Cause.SWAPPED_LAYERS,
+              swapped(first, "transformer.layers.1")),
         Fault("key_transposed", f"{last}.mha.key_proj", Cause.TRANSPOSED, transposed(f"{last}.mha.key_proj.weight")),
         Fault("head_through_bfloat16", "ctc", Cause.PRECISION, rounded("ctc.weight")),
-        Fault("instance_norm_not_loaded", "frontend.instance_norm", Cause.NEVER_LOADED, never_loaded("frontend.instance_norm")),
+        Fault("instance_norm_not_loaded", "frontend.instance_norm", Cause.NEVER_LOADED,
+              never_loaded("frontend.instance_norm")),
         Fault("fast_gelu", f"{first}.act", Cause.ACTIVATION, Edit("nn.GELU()", 'nn.GELU("fast")')),
         Fault("dropout_before_head", "dropout", Cause.DROPOUT, Edit(".eval()", "")),
         Fault("deep_epsilon", f"{last}.ln2", Cause.EPSILON,

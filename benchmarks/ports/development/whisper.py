@@ -165,7 +165,8 @@ def faults(config):
         Fault("biases_swapped", "text_blocks.0.attn", Cause.SWAPPED_WEIGHTS,
               swapped("text_blocks.0.attn.q_bias", "text_blocks.0.attn.v_bias")),
         Fault("encoder_and_decoder_norms_swapped", "audio_ln", Cause.SWAPPED_WEIGHTS, swapped("audio_ln", "text_ln")),
-        Fault("cross_value_transposed", f"{last}.cross.value", Cause.TRANSPOSED, transposed(f"{last}.cross.value.weight")),
+        Fault("cross_value_transposed", f"{last}.cross.value", Cause.TRANSPOSED,
+              transposed(f"{last}.cross.value.weight")),
         Fault("cross_query_not_loaded", f"{last}.cross.query", Cause.NEVER_LOADED, never_loaded(f"{last}.cross.query")),
         Fault("dropout_on", "text_blocks.0.drop", Cause.DROPOUT, Edit(".eval()", "")),
         Fault("reflect_padding", "frontend.0", Cause.PADDING,
@@ -173,7 +174,8 @@ def faults(config):
         Fault("deep_tanh_gelu", f"{last}.mlp.2", Cause.ACTIVATION,
               Edit("self.text_ln =", 'self.text_blocks[-1].mlp[2] = nn.GELU("tanh")\n        self.text_ln =')),
         Fault("decoder_not_causal", "text_blocks.0.attn", Cause.ATTENTION_MASK, Edit("causal=True", "causal=False")),
-        Fault("cross_attention_heads", "text_blocks.0.cross", None, Edit("k, v, self.heads))", "k, v, self.heads // 2))")),
+        Fault("cross_attention_heads", "text_blocks.0.cross", None,
+              Edit("k, v, self.heads))", "k, v, self.heads // 2))")),
     ]  # fmt: skip
 
 
