@@ -1,0 +1,1 @@
+"""Comparing two traces: pairing their modules, finding the first that diverges, and saying why."""
