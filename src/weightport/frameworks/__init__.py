@@ -1,0 +1,19 @@
+"""Live models and trees of arrays, in every framework. One adapter module a framework; `registry` chooses."""
+
+from weightport.frameworks.kinds import kind
+from weightport.frameworks.live import CONVENTION_KEY, arrays, checkpoint, is_array, name_of, to_numpy
+from weightport.frameworks.slots import Slot, Template
+from weightport.frameworks.walking import modules
+
+__all__ = [
+    "CONVENTION_KEY",
+    "Slot",
+    "Template",
+    "arrays",
+    "checkpoint",
+    "is_array",
+    "kind",
+    "modules",
+    "name_of",
+    "to_numpy",
+]

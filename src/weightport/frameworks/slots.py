@@ -1,0 +1,120 @@
+"""The places in a model or tree that hold arrays."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from weightport.core.dtypes import DType
+from weightport.core.errors import FormatError
+from weightport.core.trees import TreePath
+from weightport.frameworks.base import Arrays, Box, Container
+from weightport.frameworks.walking import Node, is_in_mutable_module, leaves, put
+from weightport.tensors.regions import Shape
+from weightport.tensors.tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Slot:
+    """A place for an array. A typed PRNG key has the shape and type of its key data."""
+
+    name: str
+    path: TreePath
+    shape: Shape
+    type: DType
+    node: Node
+    library: Arrays
+
+    @property
+    def array(self) -> Any:
+        return self.node.value
+
+    @property
+    def is_abstract(self) -> bool:
+        return self.library.is_abstract(self.array)
+
+    @property
+    def is_random_state(self) -> bool:
+        """Whether it is a module's dropout stream, which no other framework has a use for."""
+        box = self.node.parent
+        return box is not None and isinstance(box.adapter, Box) and box.adapter.is_random_state(box.value)
+
+    @property
+    def tie(self) -> Hashable:
+        """Equal for the slots that are one parameter."""
+        holder = self.node.parent
+        if holder is not None and isinstance(holder.adapter, Box) and is_in_mutable_module(holder):
+            return id(holder.value)
+        is_tied = self.library.has_ties and (self.library.framework == "torch" or self.node.owner is not None)
+        return self.library.identity(self.array) if is_tied else self
+
+    def tensor(self) -> Tensor:
+        """The values as they are now, not copied if they are in host memory."""
+        if self.is_abstract:
+            return _Abstract(self.name, self.shape, self.type)
+        return self.library.tensor(self.array)
+
+
+class _Abstract(Tensor):
+    __slots__ = ("_name",)
+
+    def __init__(self, name: str, shape: Shape, type: DType) -> None:
+        super().__init__(shape, type)
+        self._name = name
+
+    @property
+    def fallible(self) -> bool:
+        return True
+
+    def read(self, *_: Any) -> None:
+        raise FormatError(f"{self._name!r} is abstract: it has a shape but no values. Load or initialize it first.")
+
+
+class Template:
+    """A model or tree, taken apart once: its arrays as `slots`, and its other leaves as `values` and `settings`."""
+
+    def __init__(self, tree: Any) -> None:
+        self.root = Node(tree)
+        self.leaves = leaves(self.root)
+        self.slots: dict[str, Slot] = {}
+        self.values: dict[str, Any] = {}
+        """Numbers, text, None and empty containers."""
+        self.settings: dict[str, Any] = {}
+        """The like inside modules, where they configure a layer: a dropout rate, an activation function."""
+        for name, (path, node) in self.leaves.items():
+            if isinstance(node.adapter, Arrays):
+                self.slots[name] = Slot(name, path, *_describe(name, node.adapter, node.value), node, node.adapter)
+            elif _is_setting(node):
+                self.settings[name] = node.value
+            else:
+                self.values[name] = _emptied(node)
+
+    @property
+    def tree(self) -> Any:
+        return self.root.value
+
+    def put(self, values: Mapping[str, Any]) -> Any:
+        """Put these objects at these leaves and return the tree. Only mutable modules are changed in place."""
+        put((self.leaves[name][1], value) for name, value in values.items())
+        return self.tree
+
+
+def _describe(name: str, library: Arrays, array: Any) -> tuple[Shape, DType]:
+    try:
+        return library.describe(array)
+    except FormatError as error:
+        raise FormatError(f"{name!r} cannot be used: {error}") from None
+
+
+def _is_setting(node: Node) -> bool:
+    module = node if node.is_module else node.owner
+    is_variable = node.parent is not None and isinstance(node.parent.adapter, Box) and node.value is not None
+    return (
+        module is not None and isinstance(module.adapter, Container) and module.adapter.has_settings and not is_variable
+    )
+
+
+def _emptied(node: Node) -> Any:
+    """A leaf as plain data: a container with no members becomes the plain one that is most like it."""
+    if not isinstance(node.adapter, Container):
+        return node.value
+    return next((kind() for kind in (list, tuple) if isinstance(node.value, kind)), {})

@@ -1,0 +1,102 @@
+"""Walks any mix of containers, modules and arrays, and puts new values back where the old ones were."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any
+
+from weightport.core import trees
+from weightport.core.trees import TreePath
+from weightport.frameworks.base import Box, Container
+from weightport.frameworks.registry import adapter_for
+
+
+class Node:
+    """A value and its place in a tree."""
+
+    __slots__ = ("adapter", "depth", "key", "owner", "parent", "value")
+
+    def __init__(self, value: Any, parent: "Node | None" = None, key: Hashable = None) -> None:
+        self.value, self.parent, self.key = value, parent, key
+        self.adapter = adapter_for(value)
+        self.depth: int = 0 if parent is None else parent.depth + 1
+        self.owner: Node | None = parent and (parent if parent.is_module else parent.owner)
+        """The innermost module around it."""
+
+    @property
+    def is_module(self) -> bool:
+        return isinstance(self.adapter, Container) and self.adapter.is_module
+
+    def lineage(self) -> Iterator["Node"]:
+        """This node and those around it, outwards."""
+        node: Node | None = self
+        while node is not None:
+            yield node
+            node = node.parent
+
+    def unboxed(self) -> "Node":
+        return Node(self.adapter.content(self.value), self).unboxed() if isinstance(self.adapter, Box) else self
+
+    def children(self) -> Iterator[tuple[Hashable, "Node"]] | None:
+        if not isinstance(self.adapter, Container):
+            return None
+        members = self.adapter.members(self.value)
+        if self.adapter.is_mutable:  # Only these can refer back to what holds them.
+            around = {id(node.value) for node in self.lineage()}
+            members = (member for member in members if id(member[1]) not in around)
+        return ((key, Node(member, self, key).unboxed()) for key, member in members)
+
+
+def leaves(root: Node) -> dict[str, tuple[TreePath, Node]]:
+    return trees.flatten(root.unboxed(), Node.children, "the model")
+
+
+def containers(node: Node, path: TreePath = ()) -> Iterator[tuple[TreePath, Node]]:
+    """Every container, parents first."""
+    if isinstance(node.adapter, Container):
+        yield path, node
+        for key, child in node.children() or ():
+            yield from containers(child, (*path, key))
+
+
+def modules(tree: Any) -> Iterator[tuple[str, Any]]:
+    """Every module with its dotted path, parents first. A shared one comes once for each path."""
+
+    def visit(node: Node, path: TreePath) -> Iterator[tuple[str, Any]]:
+        if not isinstance(node.adapter, Container):
+            return
+        if (listed := node.adapter.modules(node.value)) is not None:
+            yield from ((trees.name_of((*path, name) if name else path), module) for name, module in listed)
+            return
+        if node.is_module:
+            yield trees.name_of(path), node.value
+        for key, child in node.children() or ():
+            yield from visit(child, (*path, key))
+
+    return visit(Node(tree), ())
+
+
+def put(values: Iterable[tuple[Node, Any]]) -> None:
+    """Give nodes new values. What holds them is changed if it is mutable, and otherwise gets a new value in turn."""
+    levels: dict[int, dict[Node, dict[Hashable, Any]]] = {}
+
+    def change(node: Node, value: Any) -> None:
+        node.value = value
+        if node.parent is not None:
+            levels.setdefault(node.parent.depth, {}).setdefault(node.parent, {})[node.key] = value
+
+    for node, value in values:
+        change(node, value)
+    while levels:
+        for holder, changes in levels.pop(max(levels)).items():
+            if (changed := _changed(holder, changes)) is not holder.value:
+                change(holder, changed)
+
+
+def _changed(holder: Node, changes: Mapping[Hashable, Any]) -> Any:
+    if isinstance(holder.adapter, Box):
+        return holder.adapter.with_content(holder.value, changes[None], in_place=is_in_mutable_module(holder))
+    assert isinstance(holder.adapter, Container)
+    return holder.adapter.with_members(holder.value, changes)
+
+
+def is_in_mutable_module(node: Node) -> bool:
+    return node.owner is not None and isinstance(node.owner.adapter, Container) and node.owner.adapter.is_mutable
