@@ -24,7 +24,7 @@ _HOMES = {
     "core.configs": "load_config save_config",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
-__all__ = [*_HOME_OF, "training"]  # noqa: PLE0604
+__all__ = [*_HOME_OF, "training"]
 
 
 def __getattr__(name: str) -> Any:

@@ -11,3 +11,4 @@ class Request:
 
     location: Location
     verify: bool = True
+    is_shard: bool = False

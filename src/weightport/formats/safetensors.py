@@ -17,7 +17,7 @@ from weightport.storage.checksums import ChunkChecksum, chunk_count, xxh3
 from weightport.storage.files import File
 from weightport.tensors.checkpoint import Checkpoint
 from weightport.tensors.derived import Packed
-from weightport.tensors.skeleton import restore_skeleton, with_skeleton
+from weightport.tensors.skeleton import with_skeleton
 from weightport.tensors.strided import Stored, check_shape
 from weightport.tensors.tensor import Tensor
 
@@ -78,7 +78,7 @@ def read(file: File, request: Request) -> Checkpoint:
     listed = metadata.pop(_CHECKSUMS_KEY, "")
     digests = _parse_digests(listed, entries, file.name) if sealed else None
     tensors = dict(zip(entries, _tensors(entries, file, 8 + length, digests), strict=True))
-    return restore_skeleton(Checkpoint(tensors, "safetensors", metadata, origin=file.name))
+    return Checkpoint(tensors, "safetensors", metadata)
 
 
 def _parse(header: bytearray, where: str) -> tuple[dict[str, str], dict[str, _Entry]]:

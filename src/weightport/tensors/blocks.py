@@ -12,12 +12,13 @@ TILE_BYTES = 32 << 20  # A transposed block must be long both ways, to be read a
 _IN_FLIGHT_BYTES = 96 << 20
 
 
-def block_shape(tensor: Tensor) -> Shape:
-    """The block in which a tensor is best read and written."""
-    itemsize = _widest_item(tensor)
+def block_shape(tensor: Tensor, *others: Tensor) -> Shape:
+    """The block in which a tensor, and others of its shape, are best read and written."""
+    itemsize = sum(map(_widest_item, (tensor, *others)))
     most = max(1, TILE_BYTES // itemsize)
     written = trailing_box(tensor.shape, tensor.run_length)
-    box = [min(size, max(pair)) for size, *pair in zip(tensor.shape, tensor.grain, written, strict=True)]
+    grains = [each.grain for each in (tensor, *others)]
+    box = [min(size, max(wishes)) for size, *wishes in zip(tensor.shape, written, *grains, strict=True)]
     while prod(box) > most:
         longest = box.index(max(box))
         box[longest] = -(-box[longest] // 2)
@@ -31,9 +32,9 @@ def block_shape(tensor: Tensor) -> Shape:
     return tuple(box)
 
 
-def blocks(tensor: Tensor) -> Iterable[Region]:
-    """Regions that cover a tensor."""
-    return tiles(tensor.shape, block_shape(tensor)) if tensor.size else ()
+def blocks(tensor: Tensor, *others: Tensor) -> Iterable[Region]:
+    """Regions that cover a tensor, and others of its shape."""
+    return tiles(tensor.shape, block_shape(tensor, *others)) if tensor.size else ()
 
 
 def flat_if_in_order(tensor: Tensor) -> Tensor:

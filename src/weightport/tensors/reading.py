@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 
 import numpy as np
@@ -16,8 +16,6 @@ from weightport.tensors.kernels import as_bytes
 from weightport.tensors.regions import Region, as_slices, extents, whole
 from weightport.tensors.strided import InMemory, Stored
 from weightport.tensors.tensor import Tensor
-
-Visitor = Callable[[int, Region, np.ndarray], object]
 
 _TINY_BYTES = 1 << 15
 _tiny_turn = threading.RLock()
@@ -46,28 +44,35 @@ def fill(tensors: Sequence[Tensor], arrays: Sequence[np.ndarray]) -> None:
     run_reads(tasks, tensors)
 
 
-def scan(tensors: Sequence[Tensor], visit: Visitor) -> None:
-    """Call `visit(position in tensors, region, values)` for every block, from several threads."""
+def scan(tensors: Sequence[Tensor], visit: Callable[..., object], *beside: Sequence[Tensor]) -> None:
+    """Call `visit(position in tensors, region, values)` for every block, from several threads.
+
+    Each list `beside` has tensors of the same shapes, whose values in that region are passed as well.
+    """
+    sides = (tensors, *beside)
 
     def visit_block(index: int, region: Region) -> None:
-        with scratch(extents(region), tensors[index].type.carrier) as values:
-            tensors[index].read(region, values)
-            visit(index, region, values)
+        with ExitStack() as held:
+            arrays = [held.enter_context(scratch(extents(region), side[index].type.carrier)) for side in sides]
+            for side, values in zip(sides, arrays, strict=True):
+                side[index].read(region, values)
+            visit(index, region, *arrays)
 
     def visit_batch(indices: Sequence[int]) -> None:
-        batch = [tensors[index] for index in indices]
-        arrays = [np.empty(tensor.shape, tensor.type.carrier) for tensor in batch]
-        read_whole(list(zip(batch, map(as_bytes, arrays), strict=True)))
-        for index, values in zip(indices, arrays, strict=True):
-            visit(index, whole(values.shape), values)
+        with _tiny_turn:
+            batch = [side[index] for side in sides for index in indices]
+            arrays = [np.empty(tensor.shape, tensor.type.carrier) for tensor in batch]
+            read_whole(list(zip(batch, map(as_bytes, arrays), strict=True)))
+            for position, index in enumerate(indices):
+                visit(index, whole(arrays[position].shape), *arrays[position :: len(indices)])
 
     sizes = [tensor.nbytes for tensor in tensors]
     tiny = [index for index, size in enumerate(sizes) if 0 < size <= _TINY_BYTES]
     tasks: list[Task] = [partial(visit_batch, tiny[batch]) for batch in batches([sizes[index] for index in tiny])]
     for index, size in enumerate(sizes):
         if size > _TINY_BYTES:
-            tasks += [partial(visit_block, index, region) for region in blocks.blocks(tensors[index])]
-    run_reads(tasks, tensors)
+            tasks += [partial(visit_block, index, region) for region in blocks.blocks(*(side[index] for side in sides))]
+    run_reads(tasks, [tensor for side in sides for tensor in side])
 
 
 def check(tensors: Iterable[Tensor]) -> None:

@@ -23,7 +23,7 @@ _TENSOR = object()
 
 def with_skeleton(checkpoint: Checkpoint) -> dict[str, str]:
     """The metadata to store: the checkpoint's own, and whatever of its tree the names alone do not say."""
-    metadata = {key: value for key, value in checkpoint.metadata.items() if key != TREE_KEY}
+    metadata = dict(checkpoint.metadata)
     paths, extras = checkpoint.paths or {}, checkpoint.extras
     record: dict[str, Any] = {}
     if paths and not all(_is_spelt_by_name(path) for path in paths.values()):

@@ -1,0 +1,3 @@
+from weightport.cli.main import main
+
+main()

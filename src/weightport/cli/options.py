@@ -1,0 +1,47 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+Decorator = Callable[[Any], Any]
+
+
+def _together(*decorators: Decorator) -> Decorator:
+    def apply(function: Any) -> Any:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def _parse_params(ctx: click.Context, option: click.Parameter, settings: tuple[str, ...]) -> dict[str, str]:
+    if bad := [setting for setting in settings if "=" not in setting]:
+        raise click.BadParameter(f"{bad[0]!r} is not KEY=VALUE.")
+    return {key.strip(): value for key, _, value in (setting.partition("=") for setting in settings)}
+
+
+source_options = _together(
+    click.option("--revision", help="The branch, tag or commit of an hf:// source."),
+    click.option("--cache-dir", type=click.Path(), help="Where hub files are kept."),
+    click.option("--offline", is_flag=True, help="Use only hub files that are cached."),
+    click.option("--force-download", is_flag=True, help="Fetch hub files even if they are cached."),
+    click.option("--dequantize", is_flag=True, help="Read quantized tensors as float32."),
+    click.option("--no-verify", "verify", is_flag=True, flag_value=False, default=True, help="Skip checksums."),
+)
+
+recipe_options = _together(
+    click.option(
+        "--recipe",
+        multiple=True,
+        callback=lambda ctx, option, names: list(names) or None,
+        metavar="R",
+        help="A built-in recipe or a YAML file. Repeat it to chain several.",
+    ),
+    click.option("--set", "params", multiple=True, callback=_parse_params, metavar="KEY=VALUE", help="Set a param."),
+    click.option("--config", type=click.Path(), help="Read params from this file, not the source's config.json."),
+)
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -1,0 +1,53 @@
+"""Finding what a file is from its content, and saying what it is instead when it is no checkpoint."""
+
+import json
+import re
+from dataclasses import replace
+
+from weightport import formats
+from weightport.core.errors import FormatError
+from weightport.formats.request import Request
+from weightport.storage.files import File
+from weightport.tensors.checkpoint import Checkpoint
+
+_HEAD_BYTES = 4096
+
+_IMPOSTORS = {
+    rb"\Z": "is empty. Download or save it again.",
+    rb"version https://git-lfs": "is a Git LFS pointer, not the weights. Run `git lfs pull` in its repository.",
+    rb"\s*<(!doctype|html|head|body|\?xml|!--)": "is an HTML page or an XML message, not a checkpoint. A download "
+    "probably saved an error or a login page: use the file's direct address.",
+    rb"\0+\Z": "starts with nothing but zeros, as an unfinished download does. Download it again.",
+    rb"\x1f\x8b|\x28\xb5\x2f\xfd|BZh|\xfd7zXZ|7z\xbc\xaf|(?s:.{257})ustar": "is a compressed file or an archive. "
+    "Unpack it first.",
+    rb"(?s:.{1,8})\Z": "is truncated: it is too short to be a checkpoint. Download or copy it again.",
+}
+
+
+def read_file(request: Request) -> Checkpoint:
+    """Open one file in whichever format it has."""
+    location = request.location
+    file = location.open()
+    try:
+        checkpoint = _read(file, request)
+    except BaseException:
+        file.close()
+        raise
+    return replace(checkpoint, origin=str(location), folder=location.parent, closers=(*checkpoint.closers, file.close))
+
+
+def _read(file: File, request: Request) -> Checkpoint:
+    head = bytes(file.read(0, min(file.size, _HEAD_BYTES)))
+    for reader in map(formats.module, formats.FILE_FORMATS if head else ()):
+        if reader.sniff(head, file):
+            return reader.read(file, request)
+    if head.decode(json.detect_encoding(head), "replace").lstrip().startswith("{"):
+        from weightport.sources.shards import read_index
+
+        return read_index(request)
+    for pattern, what in _IMPOSTORS.items():
+        if re.match(pattern, head.removeprefix(b"\xef\xbb\xbf"), re.IGNORECASE):
+            raise FormatError(f"{file.name} {what}")
+    raise FormatError(
+        f"{file.name} is in no checkpoint format that weightport reads, or is damaged: it starts {head[:16]!r}."
+    )

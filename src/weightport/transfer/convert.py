@@ -1,0 +1,100 @@
+"""`weightport.convert`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Unpack
+
+from weightport.core.errors import FormatError, RecipeError
+from weightport.engine.writing import Progress
+from weightport.sources.open import OpenOptions, borrow
+from weightport.storage.addresses import Address
+from weightport.tensors.casts import Overflow, cast_weights
+from weightport.tensors.checkpoint import Checkpoint
+from weightport.tensors.report import Report
+from weightport.transfer import destinations, outputs
+
+if TYPE_CHECKING:
+    from weightport.recipes import Plan
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """An output before any of it is read or written."""
+
+    checkpoint: Checkpoint
+    report: Report
+    plan: "Plan | None"
+
+
+def prepare(
+    source: Checkpoint,
+    *,
+    recipe: Any = None,
+    params: Mapping[str, Any] | None = None,
+    config: Any = None,
+    subtree: str = "",
+    inverse: bool = False,
+    dtype: Any = None,
+    overflow: Overflow = "error",
+) -> Conversion:
+    """Work out a conversion from headers alone."""
+    checkpoint, plan = source.subtree(subtree), None
+    report = Report(loaded=list(checkpoint))
+    if recipe is not None:
+        from weightport.recipes import as_recipe
+
+        chosen = as_recipe(recipe).inverse() if inverse else as_recipe(recipe)
+        plan = chosen.plan(checkpoint, params=params, config=config, overflow=overflow)
+        checkpoint, report = plan.checkpoint, plan.report
+    elif inverse or params:
+        raise RecipeError("`inverse` and params need a recipe. Name one with recipe= (--recipe).")
+    casts = {} if dtype is None else cast_weights(checkpoint, dtype, overflow)
+    if casts:
+        checkpoint = replace(checkpoint, tensors={**checkpoint.tensors, **casts})
+    report = replace(report, cast=list(dict.fromkeys([*report.cast, *casts])), nbytes=checkpoint.nbytes)
+    return Conversion(checkpoint, report, plan)
+
+
+def convert(
+    source: Any,
+    destination: Address,
+    *,
+    recipe: Any = None,
+    params: Mapping[str, Any] | None = None,
+    config: Any = None,
+    subtree: str = "",
+    inverse: bool = False,
+    accept_guesses: bool = False,
+    dtype: Any = None,
+    overflow: Overflow = "error",
+    format: str | None = None,
+    max_shard_size: int | str | None = None,
+    metadata: Mapping[str, str] | None = None,
+    overwrite: bool = False,
+    progress: Callable[[int], Progress] | None = None,
+    **options: Unpack[OpenOptions],
+) -> Report:
+    """Write `source`, through `recipe` (or a list of them) and as `dtype`, to `destination`, in constant memory.
+
+    The suffix or `format` chooses the format; a path with no suffix is a folder of safetensors. `progress` is called
+    once with the total of bytes, and returns the function to call with each number of bytes done.
+    """
+    target = destinations.resolve(destination, format, max_shard_size)
+    if not all(isinstance(text, str) for pair in (metadata or {}).items() for text in pair):
+        raise FormatError("metadata must map text to text. Write other values with str() or json.dumps().")
+    with borrow(source, **options) as opened:
+        conversion = prepare(
+            opened,
+            recipe=recipe,
+            params=params,
+            config=config,
+            subtree=subtree,
+            inverse=inverse,
+            dtype=dtype,
+            overflow=overflow,
+        )
+        if conversion.plan is not None and not accept_guesses:
+            conversion.plan.require_accepted()
+        output = replace(conversion.checkpoint, metadata={**conversion.checkpoint.metadata, **(metadata or {})})
+        outputs.write(output, target, overwrite, progress(conversion.report.nbytes) if progress else None)
+    return conversion.report
