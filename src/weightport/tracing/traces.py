@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+from weightport.core.errors import WeightportError
+
+if TYPE_CHECKING:
+    from weightport.storage.addresses import Address
 
 Scalar = bool | int | float | str | None
 Attribute = Scalar | tuple[Any, ...]
 Arrays = Mapping[str, np.ndarray]
+
+
+class TraceError(WeightportError, ValueError):
+    """A run cannot be recorded."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +82,20 @@ class Trace:
     outputs: Arrays = field(default_factory=dict)
     """What the run returned, or else what the last outermost call did."""
     weights: Mapping[str, Any] = field(default_factory=dict)
-    """The weights as they were before the run; empty if they were left out."""
+    """A `Checkpoint` of its own, which is empty if the weights were left out."""
+
+    @classmethod
+    def open(cls, source: Address, **options: Any) -> Trace:
+        """Read a saved trace. Options are those of `weightport.open`."""
+        from weightport.tracing.stored import read_trace
+
+        return read_trace(source, **options)
+
+    def save(self, destination: Address, **options: Any) -> None:
+        """Write the trace as safetensors, whatever the suffix. Options are those of `weightport.save`."""
+        from weightport.tracing.stored import write_trace
+
+        write_trace(self, destination, **options)
 
     def children(self, call: Call | None) -> tuple[Call, ...]:
         """The calls made directly by `call`, in order; for None, the outermost calls."""
@@ -93,3 +115,8 @@ class Trace:
 
     def __repr__(self) -> str:
         return f"Trace({self.framework}, {len(self.calls)} calls, {len(self.weights)} weights)"
+
+
+def last_outputs(calls: Sequence[Call]) -> Arrays:
+    """The outputs of the last outermost call, which stand in for those of a run that returns none."""
+    return next((call.outputs for call in reversed(calls) if call.parent is None), {})
