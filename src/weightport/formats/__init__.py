@@ -9,12 +9,20 @@ from importlib import import_module
 from types import ModuleType
 
 # In the order of sniffing: the common first, those without a magic number last.
-FILE_FORMATS = ("safetensors",)
+FILE_FORMATS = (
+    "safetensors",
+    "pytorch.zip",
+    "pytorch.legacy",
+    "npy.npz",
+    "npy.npy",
+)
 FOLDER_FORMATS: tuple[str, ...] = ()
 
 # The name for `format=`: its module and the suffixes that choose it.
 WRITTEN_FORMATS = {
     "safetensors": ("safetensors", (".safetensors",)),
+    "npz": ("npy.npz", (".npz",)),
+    "torch": ("pytorch.zip", (".pt", ".pth", ".bin", ".ckpt")),
 }
 
 

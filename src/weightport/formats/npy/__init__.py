@@ -1,0 +1,1 @@
+"""NumPy's formats: the npy record, files of one or many records, and npz."""

@@ -1,0 +1,73 @@
+"""npz: a zip file of npy records. Text becomes extras; objects are pickles, and stay unread."""
+
+from functools import partial
+from typing import Any
+
+from weightport.core.errors import FormatError
+from weightport.engine.layout import Layout
+from weightport.formats.npy.records import MAGIC, TextBudget, encode_header, read_header
+from weightport.formats.request import Request
+from weightport.formats.zip.archive import Archive
+from weightport.formats.zip.directory import Member, member_names
+from weightport.formats.zip.metadata import read_metadata
+from weightport.formats.zip.writing import NewMember, zip_layout
+from weightport.storage.files import File
+from weightport.tensors.checkpoint import Checkpoint
+from weightport.tensors.extras import Extras, Opaque
+from weightport.tensors.skeleton import with_skeleton
+from weightport.tensors.tensor import Tensor
+
+_SUFFIX = ".npy"
+_FINDER_LITTER = "__MACOSX/"
+
+
+def sniff(head: bytes, file: File) -> bool:
+    names = member_names(head, file)
+    return names is not None and (not names or any(name.endswith(_SUFFIX) for name in names))
+
+
+def read(file: File, request: Request) -> Checkpoint:
+    archive, budget = Archive(file, request.verify), TextBudget(file.name)
+    tensors: dict[str, Tensor] = {}
+    others: dict[str, Any] = {}
+    for member in archive.members.values():
+        name = member.name.removesuffix(_SUFFIX)
+        if name.startswith(_FINDER_LITTER) or member.name.endswith("/"):
+            continue
+        if name in tensors or name in others:
+            raise FormatError(f"{file.name} has two members for the name {name!r}. Remove one.")
+        is_record = name != member.name or archive.peek(member, len(MAGIC)) == MAGIC
+        value = _read_record(archive, member, name, budget) if is_record else Opaque("file")
+        (tensors if isinstance(value, Tensor) else others)[name] = value
+    return Checkpoint(tensors, "npz", read_metadata(archive), Extras(others), origin=file.name)
+
+
+def _read_record(archive: Archive, member: Member, name: str, budget: TextBudget) -> Any:
+    where = archive.file.name
+    header, description = read_header(partial(archive.peek, member), where, name)
+    if description.type is None and not description.is_text:
+        return Opaque("numpy.ndarray")
+    if len(header) + description.nbytes != member.size:
+        raise FormatError(
+            f"{where} is damaged: {name!r} has the shape {list(description.shape)}, which takes "
+            f"{description.nbytes:,} bytes, but has {member.size - len(header):,}. Get a fresh copy."
+        )
+    if description.type is None:
+        budget.spend(description)
+        return description.text(archive.read(member)[len(header) :], where, name)
+    if not description.nbytes:
+        archive.read(member)  # No later read would check the header's CRC.
+    file, start = archive.locate(member)
+    return description.tensor(file, start + len(header), archive.checksum(member, name, header))
+
+
+def layout(checkpoint: Checkpoint) -> Layout:
+    members = []
+    for name, tensor in checkpoint.items():
+        if tensor.type.kind == "packed":
+            raise FormatError(
+                f"npz cannot hold {name!r}, which is packed as {tensor.type}. "
+                "Open the source with dequantize=True (--dequantize), or write safetensors."
+            )
+        members.append(NewMember(name + _SUFFIX, encode_header(tensor.shape, tensor.type.name), tensor))
+    return zip_layout(members, with_skeleton(checkpoint))

@@ -1,0 +1,119 @@
+"""Readers for the objects of Python and NumPy that hold plain data."""
+
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import Any
+
+from weightport.core.errors import FormatError
+from weightport.formats.npy.records import Description
+from weightport.formats.pickles.graph import DICT, SET, Global, Node, members
+from weightport.formats.pickles.trees import Reader, Unfolder, is_key
+from weightport.storage.files import MemoryFile
+from weightport.tensors.extras import Opaque
+from weightport.tensors.tensor import Tensor
+
+
+def first_argument(unfolder: Unfolder, node: Node, name: str) -> Any:
+    """For a call that only wraps a value."""
+    return unfolder.unfold(node.args[0], name)
+
+
+def _dict(unfolder: Unfolder, node: Node, name: str) -> Any:
+    return unfolder.mapping(node.pairs(), name)
+
+
+def _set(unfolder: Unfolder, node: Node, name: str) -> Any:
+    items = unfolder.sequence(members(node), name)
+    if node.args:
+        unfolder.spend(node.args[0])
+    return set(items) if all(map(is_key, items)) else items
+
+
+def _bytes(unfolder: Unfolder, node: Node, name: str) -> bytes:
+    """Protocols before 3 spell bytes as `encode(text, "latin1")`, or as `bytes()` when there are none."""
+    content = unfolder.unfold(node.args[0], name) if node.args else b""
+    if type(content) not in (str, bytes):
+        raise TypeError("expected bytes")
+    return content.encode("latin-1") if type(content) is str else content
+
+
+def _complex(unfolder: Unfolder, node: Node, name: str) -> complex:
+    real, imaginary = node.args
+    return complex(real, imaginary)
+
+
+def _path(unfolder: Unfolder, node: Node, name: str) -> str:
+    flavour = PureWindowsPath if "Windows" in node.kind else PurePosixPath
+    return str(flavour(*unfolder.unfold(node.args, name)))
+
+
+def _describe(dtype: Node, shape: Any, fortran_order: bool) -> Description:
+    if dtype.kind != "numpy.dtype" or type(shape) is not tuple or not all(type(size) is int for size in shape[:99]):
+        raise TypeError("expected a dtype and a shape")
+    code, order = dtype.args[0], dtype.state[1]
+    if type(code) is Global:  # One of ml_dtypes' types.
+        return Description(shape, "V", False, fortran_order, true_type=code.name.rpartition(".")[2])
+    if type(code) is not str or len(code) > 10:
+        raise TypeError("expected a dtype")
+    is_structured = dtype.state[3] is not None
+    return Description(shape, "" if is_structured else code, order == ">", fortran_order)
+
+
+def _array(unfolder: Unfolder, description: Description, content: Any, name: str) -> Any:
+    where = unfolder.where
+    description.check(where, name)
+    if description.code.startswith("O"):
+        items = unfolder.unfold(content, name)
+        return items if description.shape else items[0]
+    if description.type is None and not description.is_text:
+        return Opaque("numpy.ndarray")
+    data = unfolder.unfold(content, name)
+    if type(data) is str:  # Bytes from Python 2 that happened to be valid text.
+        data = data.encode()
+    if type(data) is not bytes or len(data) != description.nbytes:
+        raise FormatError(f"{where} is damaged: the array {name!r} does not have the bytes that its shape needs.")
+    if description.type is None:
+        unfolder.text_budget.spend(description)
+        return description.text(data, where, name)
+    return description.tensor(MemoryFile(data, where), 0)
+
+
+def _reconstructed_array(unfolder: Unfolder, node: Node, name: str) -> Any:
+    _, shape, dtype, fortran_order, content = node.state
+    return _array(unfolder, _describe(dtype, shape, fortran_order is True), content, name)
+
+
+def _buffer_array(unfolder: Unfolder, node: Node, name: str) -> Any:
+    content, dtype, shape, order, *axes = node.args
+    array = _array(unfolder, _describe(dtype, shape, order == "F"), content, name)
+    return array.transpose(axes[0]) if order == "K" else array
+
+
+def _scalar(unfolder: Unfolder, node: Node, name: str) -> Any:
+    """A NumPy scalar is a number like any other, not a tensor."""
+    dtype, content = node.args
+    value = _array(unfolder, _describe(dtype, (), False), content, name)
+    return value.numpy().item() if isinstance(value, Tensor) else value
+
+
+def _dtype(unfolder: Unfolder, node: Node, name: str) -> Opaque:
+    description = _describe(node, (), False)
+    return Opaque(f"numpy.{description.type or 'dtype'}")
+
+
+_NUMPY = {
+    "multiarray._reconstruct": _reconstructed_array,
+    "numeric._frombuffer": _buffer_array,
+    "multiarray.scalar": _scalar,
+}
+_PATHS = ("PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath")
+
+STANDARD_READERS: dict[str, Reader] = {
+    **dict.fromkeys((DICT, "collections.OrderedDict", "collections.defaultdict"), _dict),
+    **dict.fromkeys((SET, "builtins.frozenset"), _set),
+    **dict.fromkeys(("_codecs.encode", "builtins.bytes", "builtins.bytearray"), _bytes),
+    **{f"{module}.{name}": _path for module in ("pathlib", "pathlib._local") for name in _PATHS},
+    **{f"numpy.{core}.{name}": reader for core in ("core", "_core") for name, reader in _NUMPY.items()},
+    "builtins.complex": _complex,
+    "collections.Counter": first_argument,
+    "numpy.dtype": _dtype,
+}

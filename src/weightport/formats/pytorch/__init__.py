@@ -1,0 +1,1 @@
+"""PyTorch's formats, read and written without torch."""
