@@ -19,3 +19,13 @@ def corpus():
     if not folder.is_dir():
         pytest.skip("the corpus of third-party checkpoints (../shared/corpus) is absent")
     return folder
+
+
+@pytest.fixture
+def command():
+    """Runs the weightport command in this process."""
+    from click.testing import CliRunner
+
+    from weightport.cli.main import cli
+
+    return lambda *words: CliRunner().invoke(cli, list(map(str, words)), catch_exceptions=False)

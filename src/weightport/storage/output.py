@@ -1,11 +1,15 @@
 """A new local file that threads fill at final offsets."""
 
 import os
+import threading
 from pathlib import Path
 from typing import Self
 
 from weightport.storage import system
 from weightport.storage.files import LocalFile
+
+_LARGE_BYTES = 1 << 26
+_SYNC_PAUSE_SECONDS = 0.03
 
 
 class Output:
@@ -14,11 +18,24 @@ class Output:
     def __init__(self, path: Path, size: int) -> None:
         self.path = path
         self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | system.O_BINARY, 0o666)
+        self._ended = threading.Event()
+        self._syncer = threading.Thread(target=self._keep_syncing, daemon=True)
+        self._sync_failure: OSError | None = None
         try:
             system.reserve(self._fd, size)
         except BaseException:
             os.close(self._fd)
             raise
+        if size > _LARGE_BYTES:
+            self._syncer.start()
+
+    def _keep_syncing(self) -> None:
+        """Empty the drive's own cache while we still compute, and not only at the end."""
+        try:
+            while not self._ended.wait(_SYNC_PAUSE_SECONDS):
+                os.fsync(self._fd)
+        except OSError as error:
+            self._sync_failure = error  # The system reports a lost write only once.
 
     def write(self, offset: int, data: memoryview) -> None:
         while data:
@@ -36,8 +53,13 @@ class Output:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._ended.set()
         try:
+            if self._syncer.is_alive():
+                self._syncer.join()
             if failure is None:
+                if self._sync_failure is not None:
+                    raise self._sync_failure
                 system.sync_file(self._fd)
         finally:
             os.close(self._fd)

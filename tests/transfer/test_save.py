@@ -1,0 +1,183 @@
+import errno
+import itertools
+import os
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import weightport as wp
+from weightport.storage import system
+
+
+def weights(value):
+    return {name: np.full(100, value + i, np.float32) for i, name in enumerate("abc")}
+
+
+def test_w3_saving_over_the_file_that_is_being_read(tmp_path):
+    wp.save({"w": np.array([1, 2, 3])}, path := tmp_path / "w.safetensors")
+    first = wp.open(path)
+    wp.save({"new": np.ones(5), **first}, path)
+    assert wp.open(path)["w"].numpy().tolist() == first["w"].numpy().tolist() == [1, 2, 3]
+
+
+def test_w4_a_new_output_removes_the_old_shards_and_spares_a_variant(tmp_path):
+    wp.save(weights(50), tmp_path / "model.ema.safetensors", max_shard_size=400)
+    variant = set(os.listdir(tmp_path))
+    wp.save(weights(0), tmp_path, max_shard_size=400)
+    wp.save(weights(10), tmp_path)
+    assert set(os.listdir(tmp_path)) == variant | {"model.safetensors"}
+    assert wp.diff(tmp_path, weights(10)).ok
+    assert wp.diff(tmp_path / "model.ema.safetensors", weights(50)).ok
+
+
+@pytest.mark.parametrize("shards", [None, 400])
+def test_convert_replaces_only_when_told(tmp_path, shards):
+    wp.convert(weights(0), tmp_path / "out", max_shard_size=shards)
+    with pytest.raises(wp.StorageError, match=r"exists.*--force"):
+        wp.convert(weights(10), tmp_path / "out")
+    assert wp.diff(tmp_path / "out", weights(0)).ok
+    wp.convert(weights(10), tmp_path / "out", overwrite=True)
+    assert wp.diff(tmp_path / "out", weights(10)).ok
+
+
+def test_a_private_file_stays_private(tmp_path):
+    wp.save(weights(0), path := tmp_path / "w.safetensors")
+    path.chmod(0o600)
+    wp.save(weights(1), path)
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+LAYOUTS = list(itertools.product([None, 400], repeat=2))
+# Dies at the Nth call that changes the disk, with no chance to clean up.
+CRASHING = """
+import os, sys, numpy as np, weightport as wp
+save, folder, shards = wp.save, sys.argv[1], int(sys.argv[2]) or None
+def dying(call):
+    def wrapper(*args, **kwargs):
+        global left
+        left -= 1
+        if left < 0:
+            os._exit(9)
+        return call(*args, **kwargs)
+    return wrapper
+for line in sys.stdin:
+    if not os.fork():
+        left = int(line)
+        for name in ("pwrite", "fsync", "replace", "unlink", "rmdir"):
+            setattr(os, name, dying(getattr(os, name)))
+        save({name: np.full(100, 10 + i, np.float32) for i, name in enumerate("abc")}, folder, max_shard_size=shards)
+        os._exit(0)
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+"""
+
+
+@pytest.mark.parametrize(("old", "new"), LAYOUTS)
+def test_a_kill_at_any_step_leaves_a_whole_output_and_the_next_run_no_litter(tmp_path, old, new):
+    words = [sys.executable, "-c", CRASHING, tmp_path, str(new or 0)]
+    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as saver:
+        for calls in itertools.count():
+            wp.save(weights(0), tmp_path, max_shard_size=old)
+            assert len(os.listdir(tmp_path)) == (4 if old else 1)
+            print(calls, file=saver.stdin)
+            status = int(saver.stdout.readline())
+            assert wp.diff(tmp_path, weights(10)).ok or (status == 9 and wp.diff(tmp_path, weights(0)).ok)
+            if status == 0:
+                break
+    assert calls > 4
+
+
+@pytest.mark.parametrize(("old", "new"), LAYOUTS)
+@pytest.mark.parametrize("call", ["pwrite", "fsync", "replace"])
+def test_a_failure_at_any_step_is_explained_and_cleared(tmp_path, monkeypatch, call, old, new):
+    real = getattr(os, call)
+    for failing in itertools.count():
+        wp.save(weights(0), tmp_path, max_shard_size=old)
+        calls = itertools.count()
+
+        def flaky(*args, calls=calls, failing=failing):
+            if next(calls) == failing:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return real(*args)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(os, call, flaky)
+            try:
+                wp.save(weights(10), tmp_path, max_shard_size=new)
+                break
+            except wp.StorageError as error:
+                message = str(error)
+        assert "model.safetensors: No space left" in message
+        kept = wp.diff(tmp_path, weights(0)).ok
+        assert kept or wp.diff(tmp_path, weights(10)).ok
+        assert len(os.listdir(tmp_path)) == (4 if (old if kept else new) else 1)
+    assert failing > 0
+
+
+def test_data_is_synced_before_the_rename_and_the_folder_after(tmp_path, monkeypatch):
+    events = []
+    for module, name in ((system, "sync_file"), (system, "sync_folder"), (os, "replace")):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args, real=real, name=name: (events.append(name), real(*args))[1])
+    wp.save(weights(0), tmp_path / "w.safetensors")
+    assert events == ["sync_file", "replace", "sync_folder"]
+
+
+def test_writers_of_one_output_take_turns(tmp_path):
+    reports = []
+
+    def save(value):
+        reports.append(wp.save(weights(value), tmp_path, max_shard_size=400))
+
+    writers = [threading.Thread(target=save, args=(value,)) for value in range(8)]
+    for writer in writers:
+        writer.start()
+    for writer in writers:
+        writer.join()
+    assert (len(reports), len(os.listdir(tmp_path))) == (8, 4)
+    assert sum(wp.diff(tmp_path, weights(value)).ok for value in range(8)) == 1
+
+
+def test_without_the_calls_that_only_linux_has(tmp_path, monkeypatch):
+    for name in ("preadv", "pwrite", "posix_fadvise", "posix_fallocate", "sched_getaffinity", "O_DIRECT"):
+        monkeypatch.delattr(os, name, raising=False)
+    arrays = {**weights(0), "big": np.arange(6_000_000, dtype=np.int32).reshape(2000, 3000)}
+    wp.save(arrays, tmp_path / "a.safetensors")
+    source = wp.open(tmp_path / "a.safetensors")
+    wp.save({**source, "big": source["big"].T}, tmp_path / "b.safetensors")
+    assert wp.diff(tmp_path / "b.safetensors", {**arrays, "big": arrays["big"].T}).ok
+
+
+@pytest.mark.parametrize(
+    ("tree", "name", "options", "cause"),
+    [
+        (weights(0), "llama-3.2", {}, r"suffix '\.2'.*end the path with /"),
+        (weights(0), "a", {"format": "zarr"}, "not a format"),
+        (weights(0), "a", {"dtype": "int8"}, "cannot be int8"),
+        (weights(0), "a", {"dtype": "float17"}, "not a tensor dtype"),
+        (weights(0), "a", {"metadata": {"step": 1}}, "text to text"),
+        ({"w": np.ones(1), "run": {"hook": object()}}, "a", {}, r"'run\.hook' is a object"),
+    ],
+)
+def test_bad_requests_write_nothing(tmp_path, tree, name, options, cause):
+    with pytest.raises(wp.WeightportError, match=cause):
+        wp.save(tree, tmp_path / name, **options)
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("shards", [None, "20kB"])
+def test_transformers_and_mlx_load_our_output(tmp_path, shards):
+    import mlx.core as mx
+    import torch
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_positions=8, n_embd=16, n_layer=2, n_head=2)).eval()
+    model.config.save_pretrained(tmp_path)
+    for _ in range(2):  # The second save has to choose other shard names.
+        wp.save(model, tmp_path, max_shard_size=shards)
+    ids = torch.arange(8)[None]
+    assert torch.equal(GPT2LMHeadModel.from_pretrained(tmp_path)(ids).logits, model(ids).logits)
+    arrays = {name: a for path in tmp_path.glob("model*.safetensors") for name, a in mx.load(str(path)).items()}
+    assert wp.diff(arrays, model).ok
