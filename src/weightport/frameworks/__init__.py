@@ -1,5 +1,6 @@
 """Live models and trees of arrays, in every framework. One adapter module a framework; `registry` chooses."""
 
+from weightport.frameworks.filling import copy, fill
 from weightport.frameworks.kinds import kind
 from weightport.frameworks.live import CONVENTION_KEY, arrays, checkpoint, is_array, name_of, to_numpy
 from weightport.frameworks.slots import Slot, Template
@@ -11,6 +12,8 @@ __all__ = [
     "Template",
     "arrays",
     "checkpoint",
+    "copy",
+    "fill",
     "is_array",
     "kind",
     "modules",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from weightport.core.dtypes import DType, dtype_of
+from weightport.tensors import reading
 from weightport.tensors.regions import Shape
 from weightport.tensors.strided import InMemory
 from weightport.tensors.tensor import Tensor
@@ -41,16 +43,20 @@ class Container(Adapter):
         """The modules at and below this container by dotted path, if `members` does not lead to them."""
         return None
 
+    def copy(self, container: Any) -> Any:
+        """A container that can be filled without changing this one."""
+        return copy.deepcopy(container) if self.is_mutable else container
+
     def concrete_twin(self, container: Any) -> Any:
         """What to fill in place of a mutable container that has abstract arrays."""
-        return container
+        return self.copy(container)
 
     def unstored(self, container: Any) -> list[str]:
         """The abstract arrays that `members` leaves out, which no file can fill."""
         return []
 
-    def other_names(self, container: Any) -> list[dict[str, str]]:
-        """Other complete ways to name the arrays inside, each mapping our names to theirs."""
+    def other_names(self, container: Any) -> list[dict[int, str]]:
+        """Other ways in which files name the variables inside, each by the variables' ids."""
         return []
 
 
@@ -67,25 +73,32 @@ class Box(Adapter):
         return False
 
 
+class Device:
+    """Where arrays live. This one is host memory, in which a destination is a NumPy array of the carrier type."""
+
+    def check(self, tensors: Sequence[Tensor]) -> None:
+        """Raise now whatever `fill` would raise about the values."""
+        reading.check(tensors)
+
+    def fill(self, tensors: Sequence[Tensor], destinations: Sequence[Any]) -> None:
+        reading.fill(tensors, destinations)
+
+
+HOST = Device()
+
+
 @dataclass(frozen=True)
 class Landing:
     """The parts of a tensor that this process needs, and the way that they become an array."""
 
     parts: Sequence[Tensor]
     allocate: Callable[[], Sequence[Any]]
-    """Gives each part a destination: a NumPy array of its carrier type, or an array on a device."""
+    """Gives each part its destination on the device."""
     finish: Callable[[Sequence[Any]], Any]
     """Turns the filled destinations into the array."""
+    device: Device = HOST
     in_place: bool = False
     """Whether the destinations are the old array's own memory."""
-    device: Device | None = None
-
-
-class Device:
-    """An accelerator, whose memory the engine cannot write to directly."""
-
-    def fill(self, tensors: Sequence[Tensor], destinations: Sequence[Any]) -> None:
-        raise NotImplementedError
 
 
 class Arrays(Adapter):
@@ -104,6 +117,10 @@ class Arrays(Adapter):
         """Equal for arrays that are the same memory."""
         return id(array)
 
+    def overwritten_memory(self, array: Any) -> range:
+        """The addresses that filling this array may write to."""
+        return range(0)
+
     def held_type(self, type: DType) -> DType | None:
         """The type in which this library keeps such values, or None if it cannot."""
         return type
@@ -112,8 +129,8 @@ class Arrays(Adapter):
         """The array's values, not copied if they are in host memory. Any thread may read the result."""
         raise NotImplementedError
 
-    def landing(self, like: Any, tensor: Tensor) -> Landing:
-        """Prepare to make an array with the values and dtype of `tensor`, placed as `like` is."""
+    def landing(self, like: Any, tensor: Tensor, device: Any) -> Landing:
+        """Prepare an array with the values and dtype of `tensor`, placed as `like` is, or if it has no place, on `device`."""
         raise NotImplementedError
 
     def to_numpy(self, array: Any) -> np.ndarray:

@@ -1,10 +1,15 @@
 """Keras 3, on any backend."""
 
+import copy
 import re
-from collections.abc import Hashable, Iterator, Mapping
+import sys
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import keras
+from keras.src.saving import saving_lib
+from keras.src.utils.naming import to_snake_case
 
 from weightport.core import trees
 from weightport.frameworks.base import Box, Container, Members
@@ -14,6 +19,7 @@ _REGISTERS = re.compile(
     r"_(layers|metrics|(non_)?trainable_variables|seed_generators|functional|operations.*|nodes.*|(in|out)bound_nodes"
     r"|(in|out)puts.*|losses.*|torch_params|modules|parameters|buffers|tracker|compile_.*|jax_state.*)|optimizer"
 )
+_TRAINING_TOOLS = (keras.Optimizer, keras.Metric, keras.Loss)
 
 
 class KerasLayers(Container):
@@ -39,19 +45,76 @@ class KerasLayers(Container):
     def with_members(self, container: Any, changes: Mapping[Any, Any]) -> Any:
         return container
 
+    def copy(self, container: Any) -> Any:
+        # Keras objects copy themselves through a file, which needs their classes registered. Twins made first do not.
+        layers = container._flatten_layers()
+        layers += [layer._functional for layer in layers if getattr(layer, "_functional", None)]
+        layers += [operation for layer in layers for operation in getattr(layer, "_operations", ())]
+        originals = {id(layer): layer for layer in layers}
+        twins = {key: object.__new__(type(layer)) for key, layer in originals.items()}
+        attributes = (value for layer in layers for value in (*vars(layer).values(), *getattr(layer, "_metrics", ())))
+        shared = [*sys.modules.values(), *(value for value in attributes if isinstance(value, _TRAINING_TOOLS))]
+        memo = {id(value): value for value in shared} | twins
+        for key, layer in originals.items():
+            vars(twins[key]).update(copy.deepcopy(vars(layer), memo))
+        return twins[id(container)]
+
+    def other_names(self, container: Any) -> list[dict[int, str]]:
+        by_name = dict(_names(container, lambda _, layer: layer.name))
+        by_position = dict(_names(container, lambda position, _: f"layers.{position}"))
+        return [by_name, by_position, _file_names(container)]
+
 
 def _is_graph(layer: Any) -> bool:
     return isinstance(layer, keras.Sequential | keras.Function)
 
 
 def _graph_members(model: Any) -> Iterator[tuple[Hashable, Any]]:
-    """Layers go by the names that they were given. Automatic names differ between instances; positions do not."""
-    for position, layer in enumerate(model.layers):
-        yield (f"layers.{position}" if _has_automatic_name(layer) else layer.name), layer
+    """Layers go by their names. Automatic ones count on from model to model, so we count afresh."""
+    counts: Counter[str] = Counter()
+    for layer in model.layers:
+        stem = re.sub(r"_\d+$", "", layer.name)
+        is_automatic = stem.replace("_", "") == type(layer).__name__.lower()
+        yield (_numbered(stem, counts) if is_automatic else layer.name), layer
 
 
-def _has_automatic_name(layer: Any) -> bool:
-    return re.sub(r"_\d+$", "", layer.name).replace("_", "") == type(layer).__name__.lower()
+def _numbered(stem: str, counts: Counter[str]) -> str:
+    counts[stem] += 1
+    return stem if counts[stem] == 1 else f"{stem}_{counts[stem] - 1}"
+
+
+def _names(layer: Any, key: Callable[[int, Any], str], prefix: str = "") -> Iterator[tuple[int, str]]:
+    """Each variable's name when the layers of a graph go by `key(position, layer)`."""
+    keys = {id(child): key(position, child) for position, child in enumerate(layer.layers if _is_graph(layer) else ())}
+    members = trees.flatten(dict(KerasLayers().members(layer)))
+    for name, (_, member) in members.items():
+        if isinstance(member, keras.Layer):
+            yield from _names(member, key, f"{prefix}{keys.get(id(member), name)}.")
+        else:
+            yield id(member), prefix + name
+
+
+def _file_names(model: Any) -> dict[int, str]:
+    """Each variable's name in Keras's own files, which number them."""
+    names: dict[int, str] = {}
+
+    def visit(value: Any, path: str, seen: set[int]) -> None:
+        if id(value) in seen:
+            return
+        if isinstance(value, keras.Layer):
+            seen.add(id(value))
+            for position, variable in enumerate(value._trainable_variables + value._non_trainable_variables):
+                names[id(variable)] = f"{path}vars.{position}"
+            for name, child in saving_lib._walk_saveable(value):
+                visit(child, f"{path}{name}.", seen)
+        elif isinstance(value, list | tuple | dict):
+            counts: Counter[str] = Counter()
+            for child in value.values() if isinstance(value, dict) else value:
+                stem = "container" if isinstance(child, list | tuple | dict) else to_snake_case(type(child).__name__)
+                visit(child, f"{path}{_numbered(stem, counts)}.", seen)
+
+    visit(model, "", set())
+    return names
 
 
 def _parts(value: Any) -> Iterator[Any]:

@@ -8,7 +8,6 @@ import numpy as np
 
 from weightport.core.dtypes import DType
 from weightport.frameworks.base import Arrays, Container, Landing, Members
-from weightport.tensors.regions import Shape
 from weightport.tensors.strided import InMemory
 from weightport.tensors.tensor import Tensor
 
@@ -36,32 +35,24 @@ class MlxArrays(Arrays):
 
     def tensor(self, array: Any) -> Tensor:
         _, type = self.describe(array)
-        return InMemory(_host_view(array, type), None if type.is_native else type)
+        # A second handle keeps this memory alive if `array` is assigned to.
+        return InMemory(_host_view(mx.array(array), type), None if type.is_native else type)
 
-    def landing(self, like: Any, tensor: Tensor) -> Landing:
-        made: list[Any] = []
+    def landing(self, like: Any, tensor: Tensor, device: Any) -> Landing:
+        # MLX adopts no outside buffer, but its own are host memory on every machine that it runs on.
+        arrays = []
 
         def allocate() -> list[np.ndarray]:
-            made.append(_empty(tensor.shape, tensor.type))
-            return [np.asarray(made[0])]
+            arrays.append(mx.contiguous(mx.zeros(tensor.shape, _dtype(tensor.type), stream=mx.cpu), stream=mx.cpu))
+            return [_host_view(arrays[0], tensor.type)]
 
-        return Landing([tensor], allocate, lambda _: _evaluated(made.pop().view(_dtype(tensor.type), stream=mx.cpu)))
+        return Landing([tensor], allocate, lambda _: arrays.pop())
 
 
 def _dtype(type: DType) -> Any:
     return mx.bool_ if type.kind == "bool" else getattr(mx, type.name, None)
 
 
-def _empty(shape: Shape, type: DType) -> Any:
-    carrier = _dtype(type) if type.is_native else getattr(mx, type.carrier.name)
-    return _evaluated(mx.contiguous(mx.zeros(shape, carrier, stream=mx.cpu), stream=mx.cpu))
-
-
-def _evaluated(array: Any) -> Any:
-    mx.eval(array)
-    return array
-
-
 def _host_view(array: Any, type: DType) -> np.ndarray:
-    # The view is an array of its own, so it keeps these values if `array` is assigned to.
-    return np.asarray(array.view(_dtype(type) if type.is_native else getattr(mx, type.carrier.name), stream=mx.cpu))
+    """The array's own memory, as the type's carrier."""
+    return np.asarray(array if type.is_native else array.view(getattr(mx, type.carrier.name), stream=mx.cpu))

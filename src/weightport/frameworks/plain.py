@@ -48,7 +48,7 @@ class NumpyArrays(Arrays):
     def to_numpy(self, array: Any) -> np.ndarray:
         return np.asarray(array)
 
-    def landing(self, like: Any, tensor: Tensor) -> Landing:
+    def landing(self, like: Any, tensor: Tensor, device: Any) -> Landing:
         def finish(filled: Any) -> Any:
             array = filled[0].view(tensor.dtype)
             return array[()] if isinstance(like, np.generic) else array

@@ -1,11 +1,12 @@
 """The places in a model or tree that hold arrays."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from weightport.core.dtypes import DType
-from weightport.core.errors import FormatError
+from weightport.core.errors import CastError, FormatError
 from weightport.core.trees import TreePath
 from weightport.frameworks.base import Arrays, Box, Container
 from weightport.frameworks.walking import Node, is_in_mutable_module, leaves, put
@@ -51,7 +52,16 @@ class Slot:
         """The values as they are now, not copied if they are in host memory."""
         if self.is_abstract:
             return _Abstract(self.name, self.shape, self.type)
-        return self.library.tensor(self.array)
+        with _naming(self.name):
+            return self.library.tensor(self.array)
+
+    def held_type(self, type: DType) -> DType:
+        """The type in which values of `type` would be kept here. JAX narrows those of 64 bits unless told otherwise."""
+        if type.kind == "packed":
+            raise CastError(f"{self.name!r} is packed as {type}. Load it with dequantize=True.")
+        if (held := self.library.held_type(type)) is None:
+            raise CastError(f"{self.name!r} is {type}, which {self.library.framework} lacks. Keep the model's dtype.")
+        return held
 
 
 class _Abstract(Tensor):
@@ -82,7 +92,8 @@ class Template:
         """The like inside modules, where they configure a layer: a dropout rate, an activation function."""
         for name, (path, node) in self.leaves.items():
             if isinstance(node.adapter, Arrays):
-                self.slots[name] = Slot(name, path, *_describe(name, node.adapter, node.value), node, node.adapter)
+                with _naming(name):
+                    self.slots[name] = Slot(name, path, *node.adapter.describe(node.value), node, node.adapter)
             elif _is_setting(node):
                 self.settings[name] = node.value
             else:
@@ -92,15 +103,27 @@ class Template:
     def tree(self) -> Any:
         return self.root.value
 
+    def outermost_modules(self) -> dict[Node, list[Slot]]:
+        """The mutable modules that no other holds, each with its slots."""
+        found: dict[Node, list[Slot]] = {}
+        for slot in self.slots.values():
+            module, node = None, slot.node
+            while node.owner is not None:
+                module, node = (node.owner if is_in_mutable_module(node) else module), node.owner
+            if module is not None:
+                found.setdefault(module, []).append(slot)
+        return found
+
     def put(self, values: Mapping[str, Any]) -> Any:
         """Put these objects at these leaves and return the tree. Only mutable modules are changed in place."""
         put((self.leaves[name][1], value) for name, value in values.items())
         return self.tree
 
 
-def _describe(name: str, library: Arrays, array: Any) -> tuple[Shape, DType]:
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
     try:
-        return library.describe(array)
+        yield
     except FormatError as error:
         raise FormatError(f"{name!r} cannot be used: {error}") from None
 
@@ -108,9 +131,7 @@ def _describe(name: str, library: Arrays, array: Any) -> tuple[Shape, DType]:
 def _is_setting(node: Node) -> bool:
     module = node if node.is_module else node.owner
     is_variable = node.parent is not None and isinstance(node.parent.adapter, Box) and node.value is not None
-    return (
-        module is not None and isinstance(module.adapter, Container) and module.adapter.has_settings and not is_variable
-    )
+    return module is not None and module.container.has_settings and not is_variable
 
 
 def _emptied(node: Node) -> Any:

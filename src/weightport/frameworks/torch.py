@@ -2,7 +2,8 @@
 
 import copy
 import sys
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,16 @@ import torch
 
 from weightport.core.dtypes import DType
 from weightport.core.errors import FormatError
-from weightport.frameworks.base import Arrays, Container, Landing, Members
-from weightport.tensors.derived import External
-from weightport.tensors.regions import Shape
+from weightport.core.scratch import aligned_empty
+from weightport.frameworks import dtensor
+from weightport.frameworks.accelerators import cuda
+from weightport.frameworks.base import HOST, Arrays, Container, Device, Landing, Members
+from weightport.frameworks.shards import Shard, Sharded
+from weightport.tensors.regions import Shape, whole
 from weightport.tensors.strided import InMemory
 from weightport.tensors.tensor import Tensor
+
+_HUGE_PAGES_FROM = 4 << 20  # From this size NumPy asks for them and torch does not; they fill twice as fast.
 
 
 class TorchModules(Container):
@@ -43,19 +49,25 @@ class TorchModules(Container):
             container.load_state_dict(state | dict(changes))
         return container
 
+    def copy(self, container: Any) -> Any:
+        return _copy_sharing(container, [])
+
     def concrete_twin(self, container: Any) -> Any:
         tensors = [*container.parameters(), *container.buffers()]
-        if any(map(is_distributed, tensors)):  # FSDP forbids copies.
-            return container
-        tensors += [
-            value for module in container.modules() for value in vars(module).values() if torch.is_tensor(value)
-        ]
-        return copy.deepcopy(container, {id(tensor): tensor for tensor in tensors})
+        # FSDP forbids copies.
+        return container if any(map(_is_distributed, tensors)) else _copy_sharing(container, tensors)
 
     def unstored(self, container: Any) -> list[str]:
         abstract = [(name, buffer) for name, buffer in container.named_buffers() if buffer.is_meta]
         stored = {id(value) for _, value in self.members(container)} if abstract else ()
         return [name for name, buffer in abstract if id(buffer) not in stored]
+
+
+def _copy_sharing(model: Any, tensors: list[Any]) -> Any:
+    # Results of an earlier run, such as the weight under `weight_norm`, cannot be copied.
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    results = [value for value in attributes if torch.is_tensor(value) and not value.is_leaf]
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors + results})
 
 
 class TorchArrays(Arrays):
@@ -65,17 +77,24 @@ class TorchArrays(Arrays):
     def describe(self, array: Any) -> tuple[Shape, DType]:
         if torch.nn.parameter.is_lazy(array):
             raise FormatError("its lazy module has no shape yet. Run the model once first.")
-        if array.layout != torch.strided or array.is_quantized or array.is_nested:
-            raise FormatError("sparse, nested and quantized torch tensors are not supported. Make it dense first.")
+        is_wrapper = type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not _is_distributed(
+            array
+        )
+        if array.layout != torch.strided or array.is_quantized or array.is_nested or is_wrapper:
+            raise FormatError("it is sparse, nested or quantized. Turn it into a plain dense tensor first.")
         return super().describe(array)
 
     def is_abstract(self, array: Any) -> bool:
         return array.is_meta
 
     def identity(self, array: Any) -> Hashable:
-        if is_distributed(array) or array.is_meta or not array.numel():
+        if _is_distributed(array) or array.is_meta or not array.numel():
             return id(array)
         return array.device, array.data_ptr(), array.dtype, array.shape, array.stride()
+
+    def overwritten_memory(self, array: Any) -> range:
+        storage = _local(array).untyped_storage()
+        return range(0) if array.is_meta else range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
 
     def held_type(self, type: DType) -> DType | None:
         is_held = hasattr(torch, type.name) and type.name not in ("int2", "uint2", "int4", "uint4")
@@ -83,18 +102,90 @@ class TorchArrays(Arrays):
 
     def tensor(self, array: Any) -> Tensor:
         shape, type = self.describe(array)
-        array = array.detach().resolve_conj().resolve_neg()
-        if array.is_cpu:
-            return InMemory(host_view(array, type), None if type.is_native else type)
-        return External(lambda slices: host_view(array[slices].cpu(), type), shape, type)
+        local = _local(array).resolve_conj().resolve_neg()
+        if not _is_distributed(array):
+            return _on_one_device(local, type)
+        is_original = dtensor.is_original(array)
+        pieces = dtensor.pieces(array)
+        return Sharded(
+            [Shard(region, _on_one_device(local[at], type), is_original) for region, at in pieces], shape, type
+        )
 
-    def landing(self, like: Any, tensor: Tensor) -> Landing:
-        raise NotImplementedError
+    def landing(self, like: Any, tensor: Tensor, device: Any) -> Landing:
+        old, dtype = _local(like), getattr(torch, tensor.type.name)
+        pieces = dtensor.pieces(like) if _is_distributed(like) else [(whole(tensor.shape), (...,))]
+        place = _place(like, device)
+        in_place = not like.is_meta and dtype == like.dtype and _is_writable(old)
+        locals_: list[Any] = []
+
+        def allocate() -> list[Any]:
+            locals_.append(old if in_place else _empty(old.shape, tensor.type, place))
+            memory = host_view(locals_[0], tensor.type) if place.type == "cpu" else locals_[0]
+            return [memory[at] for _, at in pieces]
+
+        def finish(_: Sequence[Any]) -> Any:
+            local = locals_.pop()
+            if not in_place:
+                return _in_kind_of(like, local)
+            torch.autograd.graph.increment_version(like)
+            return like
+
+        return Landing([tensor.select(region) for region, _ in pieces], allocate, finish, _device(place), in_place)
 
 
-def is_distributed(array: Any) -> bool:
+def _is_distributed(array: Any) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(array, module.DTensor)
+
+
+def _local(array: Any) -> Any:
+    return (array._local_tensor if _is_distributed(array) else array).detach()
+
+
+def _is_writable(array: Any) -> bool:
+    is_broadcast = any(stride == 0 and size > 1 for stride, size in zip(array.stride(), array.shape, strict=True))
+    return not (is_broadcast or array.is_conj() or array.is_neg())
+
+
+def _place(like: Any, device: Any) -> Any:
+    if not like.is_meta:
+        return _local(like).device
+    place = torch.device(
+        device or (like.device_mesh.device_type if _is_distributed(like) else torch.get_default_device())
+    )
+    # An empty tensor shows which of several devices is the current one.
+    return torch.empty(0, device="cpu" if place.type == "meta" else place).device
+
+
+def _empty(shape: Shape, type: DType, place: Any) -> Any:
+    dtype = getattr(torch, type.name)
+    if place.type != "cpu" or prod(shape) * type.itemsize < _HUGE_PAGES_FROM:
+        return torch.empty(shape, dtype=dtype, device=place)
+    return torch.from_numpy(aligned_empty(tuple(shape), type.carrier)).view(dtype)
+
+
+def _in_kind_of(like: Any, local: Any) -> Any:
+    """A new local tensor as a parameter or a DTensor, if `like` is one."""
+    array = dtensor.around(local, like) if _is_distributed(like) else local
+    requires_grad = like.requires_grad and (array.is_floating_point() or array.is_complex())
+    if not isinstance(like, torch.nn.Parameter):
+        return array.requires_grad_(requires_grad)
+    if like.is_meta or _is_distributed(like):
+        parameter = torch.nn.Parameter(array, requires_grad)
+        vars(parameter).update(vars(like))
+        return parameter
+    like.requires_grad_(requires_grad).data = array  # The same object, which an optimizer may hold.
+    return like
+
+
+def _device(place: Any) -> Device:
+    return HOST if place.type == "cpu" else cuda.TorchDevice(place)
+
+
+def _on_one_device(array: Any, type: DType) -> Tensor:
+    if array.is_cpu:
+        return InMemory(host_view(array, type), None if type.is_native else type)
+    return cuda.TorchTensor.of(array, type)
 
 
 def host_view(array: Any, type: DType) -> np.ndarray:

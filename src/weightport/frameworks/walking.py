@@ -22,6 +22,11 @@ class Node:
         """The innermost module around it."""
 
     @property
+    def container(self) -> Container:
+        assert isinstance(self.adapter, Container)
+        return self.adapter
+
+    @property
     def is_module(self) -> bool:
         return isinstance(self.adapter, Container) and self.adapter.is_module
 
@@ -47,14 +52,6 @@ class Node:
 
 def leaves(root: Node) -> dict[str, tuple[TreePath, Node]]:
     return trees.flatten(root.unboxed(), Node.children, "the model")
-
-
-def containers(node: Node, path: TreePath = ()) -> Iterator[tuple[TreePath, Node]]:
-    """Every container, parents first."""
-    if isinstance(node.adapter, Container):
-        yield path, node
-        for key, child in node.children() or ():
-            yield from containers(child, (*path, key))
 
 
 def modules(tree: Any) -> Iterator[tuple[str, Any]]:
@@ -94,9 +91,8 @@ def put(values: Iterable[tuple[Node, Any]]) -> None:
 def _changed(holder: Node, changes: Mapping[Hashable, Any]) -> Any:
     if isinstance(holder.adapter, Box):
         return holder.adapter.with_content(holder.value, changes[None], in_place=is_in_mutable_module(holder))
-    assert isinstance(holder.adapter, Container)
-    return holder.adapter.with_members(holder.value, changes)
+    return holder.container.with_members(holder.value, changes)
 
 
 def is_in_mutable_module(node: Node) -> bool:
-    return node.owner is not None and isinstance(node.owner.adapter, Container) and node.owner.adapter.is_mutable
+    return node.owner is not None and node.owner.container.is_mutable

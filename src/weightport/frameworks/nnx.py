@@ -1,9 +1,10 @@
-"""Flax: NNX objects and their variables, and the boxes that Linen puts around sharded parameters."""
+"""Flax NNX objects and their variables."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+from flax import nnx
 
 from weightport.core.trees import ListIndex
 from weightport.frameworks.base import Box, Container, Members
@@ -27,9 +28,7 @@ class NnxModules(Container):
         vars(container).update({str(key): value for key, value in changes.items()})
         return container
 
-    def concrete_twin(self, container: Any) -> Any:
-        from flax import nnx
-
+    def copy(self, container: Any) -> Any:
         return nnx.clone(container)
 
 
@@ -50,16 +49,4 @@ class NnxVariables(Box):
         return box
 
     def is_random_state(self, box: Any) -> bool:
-        from flax import nnx
-
         return isinstance(box, nnx.RngState)
-
-
-class LinenBoxes(Box):
-    framework = "jax"
-
-    def content(self, box: Any) -> Any:
-        return jax.tree.leaves(box, is_leaf=lambda node: node is not box)[0]
-
-    def with_content(self, box: Any, value: Any, in_place: bool) -> Any:
-        return box.replace_boxed(value)

@@ -1,0 +1,51 @@
+"""Splits the making of a tensor between the host, which only reads, and the device, which transposes and casts."""
+
+from dataclasses import dataclass
+
+from weightport.core.dtypes import DType
+from weightport.tensors.casts import _Cast as Cast
+from weightport.tensors.regions import Shape
+from weightport.tensors.strided import InMemory, Stored
+from weightport.tensors.tensor import Tensor
+
+# Between these a device rounds as the host does, and an overflow shows as infinity.
+_DEVICE_FLOATS = ("float16", "bfloat16", "float32")
+
+
+@dataclass(frozen=True)
+class Staged:
+    """`tensor.transpose(order)` is `source` as `tensor.type`."""
+
+    tensor: Tensor
+    source: Tensor
+    order: Shape
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Staged":
+        source = (
+            tensor.base if isinstance(tensor, Cast) and _is_cast_on_device(tensor.base.type, tensor.type) else tensor
+        )
+        order = _storage_order(source)
+        return cls(tensor, source.transpose(order), order)
+
+    @classmethod
+    def on_host(cls, tensor: Tensor) -> "Staged":
+        return cls(tensor, tensor, tuple(range(tensor.ndim)))
+
+    @property
+    def may_overflow(self) -> bool:
+        """If so, a device that finds an infinity in its result leaves the tensor to the host, which knows the rules."""
+        return self.tensor.type != self.source.type and self.tensor.type.name != "float32"
+
+
+def _is_cast_on_device(source: DType, target: DType) -> bool:
+    return source.name in _DEVICE_FLOATS and target.name in _DEVICE_FLOATS
+
+
+def _storage_order(tensor: Tensor) -> Shape:
+    """The axes from the one whose neighbours lie farthest apart to the one whose neighbours lie closest."""
+    strides = (
+        tensor.strides if isinstance(tensor, Stored) else tensor.array.strides if isinstance(tensor, InMemory) else None
+    )
+    axes = range(tensor.ndim)
+    return tuple(axes if strides is None else sorted(axes, key=lambda axis: -abs(strides[axis])))
