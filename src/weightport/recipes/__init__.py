@@ -1,0 +1,7 @@
+"""Recipes: plain data that says how one set of names and layouts becomes another. See docs/recipes.md."""
+
+from weightport.recipes.ops import Op
+from weightport.recipes.plan import Plan
+from weightport.recipes.recipe import Recipe, RecipeLike, as_recipe
+
+__all__ = ["Op", "Plan", "Recipe", "RecipeLike", "as_recipe"]

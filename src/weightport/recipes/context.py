@@ -1,0 +1,87 @@
+"""What a rule's conditions and ops can see while a plan is made."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from weightport.core.errors import RecipeError
+from weightport.recipes.expressions import as_integer, parse_expression
+from weightport.recipes.params import Params
+from weightport.recipes.record import Memo
+from weightport.recipes.templates import Captures
+from weightport.tensors.casts import Overflow
+from weightport.tensors.tensor import Tensor
+
+TENSOR_FACTS = ("shape", "ndim", "dtype")
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What all the rules of one recipe share."""
+
+    params: Params
+    tensors: Mapping[str, Tensor]
+    overflow: Overflow
+    lossy: dict[str, None] = field(default_factory=dict)
+    """Sentences on what is lost or assumed, as an ordered set."""
+
+    def __call__(self, name: str) -> Any:
+        if name == "has":
+            return self.tensors.__contains__
+        return self._shape_of if name == "shape_of" else self.params(name)
+
+    def _shape_of(self, name: str) -> list[int]:
+        if name not in self.tensors:
+            raise RecipeError(f"shape_of({name!r}): the source has no such tensor. Ask has({name!r}) first.")
+        return list(self.tensors[name].shape)
+
+
+@dataclass(slots=True)
+class Context:
+    """One match of a rule on its way through the ops."""
+
+    environment: Environment
+    where: str
+    captures: Captures
+    tensors: list[Tensor]
+    sources: list[tuple[str, ...]]
+    """For each tensor, the names that it is made from."""
+    outputs: int
+    """How many names the rule writes."""
+    memo: Memo
+    step: int = 0
+    """The position of the running op in the rule; `~position` while its inverse runs."""
+
+    def __call__(self, name: str) -> Any:
+        """What a name in an expression stands for."""
+        if name in self.captures:
+            value = self.captures[name]
+            return int(value) if isinstance(value, str) and value.isdecimal() else value
+        if name in TENSOR_FACTS and self.tensors:
+            tensor = self.tensors[0]
+            return {"shape": list(tensor.shape), "ndim": tensor.ndim, "dtype": tensor.type.name}[name]
+        return self.environment(name)
+
+    @property
+    def name(self) -> str:
+        """The first source name, for messages."""
+        return next((name for names in self.sources for name in names), "the new tensor")
+
+    def value(self, argument: Any) -> Any:
+        """An op's argument, worked out if it is an expression."""
+        return parse_expression(argument)(self) if isinstance(argument, str) else argument
+
+    def integer(self, argument: Any) -> int:
+        return as_integer(self.value(argument), repr(argument))
+
+    def remember(self, note: Any) -> None:
+        """Keep a small JSON value in the output's record, where the op's inverse finds it as `note`."""
+        self.memo.notes[self.step] = note
+
+    @property
+    def note(self) -> Any:
+        return self.memo.notes.get(~self.step) if self.step < 0 else None
+
+    def admit(self, loss: str) -> None:
+        """Tell the user of something that is lost or assumed."""
+        self.environment.lossy[f"{self.where}: {loss}."] = None

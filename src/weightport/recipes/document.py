@@ -1,0 +1,139 @@
+"""A recipe as it was written: plain data, with the YAML text and line numbers if it came from a file."""
+
+import io
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from weightport.core.errors import RecipeError
+from weightport.recipes.messages import choices
+from weightport.recipes.ops import Op
+from weightport.recipes.spec import VERSION, ParamSpec, RecipeSpec, RuleSpec
+from weightport.storage.checksums import xxh3
+
+MAX_BYTES = 1_000_000
+
+_MAX_NODES = 200_000
+_MARKER = re.compile(r"^---[ \t]*\n?", re.MULTILINE)
+_QUOTE_BRACES = 'YAML reads a bare { as a mapping, so put the pattern in quotes: "{path...}.weight".'
+_KEYS = {"rules": RuleSpec, "params": ParamSpec}
+
+
+@dataclass(frozen=True)
+class Document:
+    data: Any
+    origin: str
+    text: str | None = None
+    node: Any = None
+
+    def cite(self, *path: str | int) -> str:
+        """The place of a key, for messages."""
+        if self.node is None:
+            return f"{self.origin}, rule {int(path[1]) + 1}" if path[:1] == ("rules",) and path[1:] else self.origin
+        node = place = self.node
+        for key in path:
+            children = {str(i): (item, item) for i, item in enumerate(node.value)} if node.id == "sequence" else {}
+            if node.id == "mapping":
+                children = {str(name.value): (name, value) for name, value in node.value}
+            place, node = children.get(str(key), (place, node))
+        return f"{self.origin}, line {place.start_mark.line + 1}"
+
+    def rule_places(self) -> list[str]:
+        nodes = [] if self.node is None else [value for name, value in self.node.value if name.value == "rules"]
+        if nodes:
+            return [f"{self.origin}, line {rule.start_mark.line + 1}" for rule in nodes[0].value]
+        return [self.cite("rules", index) for index in range(len(self.data.get("rules", ())))]
+
+    def validate(self) -> RecipeSpec:
+        if not isinstance(self.data, Mapping):
+            raise RecipeError(f"{self.origin} is not a recipe: it should be a mapping with the key `rules`.")
+        version = self.data.get("version", VERSION)
+        if isinstance(version, int) and version != VERSION:
+            raise RecipeError(
+                f"{self.cite('version')}: this weightport reads recipes of version {VERSION}, not {version}. "
+                "Upgrade it if the recipe is newer."
+            )
+        try:
+            return msgspec.convert(self.data, RecipeSpec)
+        except msgspec.ValidationError as error:
+            raise self._explained(str(error)) from error
+
+    def _explained(self, complaint: str) -> RecipeError:
+        problem, _, place = complaint.partition(" - at ")
+        path = re.findall(r"\w+", place.partition("$")[2])
+        if unknown := re.match(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
+            known = (_KEYS[path[0]] if path else RecipeSpec).__struct_encode_fields__
+            return RecipeError(
+                f"{self.cite(*path, unknown[1])}: unknown key {unknown[1]!r}. {choices(unknown[1], known)}"
+            )
+        key = next((key for key in reversed(path) if not key.isdecimal()), "the recipe")
+        hint = ""
+        if problem.startswith("Expected `str"):
+            hint = (
+                f" {_QUOTE_BRACES}" if problem.endswith("`object`") else " Put a name that is not plain text in quotes."
+            )
+            if problem.endswith(("`int`", "`float`")):
+                hint = ' YAML reads this name as a number, so put it in quotes: "0.1".'
+        return RecipeError(f"{self.cite(*path)}: `{key}` is wrong: {problem[0].lower()}{problem[1:]}.{hint}")
+
+
+def fingerprint(data: Mapping[str, Any], ignored: Sequence[str]) -> str:
+    """A short mark of what a rule or a recipe says. It starts with a letter, so YAML takes it for text."""
+    said = {key: data[key] for key in sorted(data) if key not in ignored}
+    return f"x{xxh3(json.dumps(said, default=_written).encode()):016x}"
+
+
+def _written(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.written() if isinstance(value, Op) else repr(value)
+
+
+def parse_documents(text: str, origin: str) -> Iterator[Document]:
+    """Each YAML document in a text. Several make a chain."""
+    from ruamel.yaml import YAML, YAMLError
+
+    yaml = YAML(typ="safe", pure=True)
+    try:
+        nodes = [node for node in yaml.compose_all(io.StringIO(text)) if node.value != ""]
+        _check_size(nodes, origin)
+        contents = [yaml.constructor.construct_document(node) for node in nodes]
+    except RecipeError:
+        raise
+    except (YAMLError, ValueError, TypeError, LookupError, AssertionError, RecursionError) as error:
+        raise _malformed(error, text, origin) from error
+    if not nodes:
+        raise RecipeError(f"{origin} is empty. A recipe is a YAML mapping with the key `rules`.")
+    markers = [[*_MARKER.finditer(text, 0, node.start_mark.index)][-1] for node in nodes[1:]]
+    starts, ends = [0, *(marker.end() for marker in markers)], [*(marker.start() for marker in markers), None]
+    for node, data, start, end in zip(nodes, contents, starts, ends, strict=True):
+        yield Document(data, origin, text[start:end], node)
+
+
+def _check_size(nodes: list[Any], origin: str) -> None:
+    """Count nodes as if aliases were spelt out: a few lines of them can stand for billions."""
+    waiting, size = list(nodes), 0
+    for _ in range(_MAX_NODES):
+        if not waiting:
+            return
+        node = waiting.pop()
+        size += len(node.value)
+        if size > 4 * MAX_BYTES:
+            break
+        if node.id != "scalar":
+            waiting += node.value if node.id == "sequence" else [part for pair in node.value for part in pair]
+    raise RecipeError(f"{origin} is too large for a recipe once its aliases are spelt out.")
+
+
+def _malformed(error: Exception, text: str, origin: str) -> RecipeError:
+    mark = getattr(error, "problem_mark", None)
+    if mark is None:
+        problem = "it is nested too deeply" if isinstance(error, RecursionError) else str(error).partition("\n")[0]
+        return RecipeError(f"{origin} is not valid YAML: {problem}.")
+    line = "".join(text.split("\n")[mark.line : mark.line + 1])
+    hint = f" {_QUOTE_BRACES}" if re.search(r"\{[^{}:]*\}", line) else ""
+    return RecipeError(f"{origin}, line {mark.line + 1}: not valid YAML: {str(error.problem)[:200]}.{hint}")  # type: ignore[attr-defined]

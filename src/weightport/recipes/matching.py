@@ -1,0 +1,237 @@
+"""Finding the tensors that a rule takes, and running its ops on them."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
+
+import msgspec
+
+from weightport.core.errors import RecipeError, WeightportError
+from weightport.core.limits import MAX_RANK, MAX_TENSORS
+from weightport.recipes.context import TENSOR_FACTS, Context, Environment
+from weightport.recipes.expressions import Expression
+from weightport.recipes.ops import Op
+from weightport.recipes.ops.fresh import Extra
+from weightport.recipes.ops.groups import Stack
+from weightport.recipes.patterns import Pattern
+from weightport.recipes.record import Memo, by_outline, outline_of
+from weightport.recipes.rules import Rule
+from weightport.recipes.templates import Captures, Template
+from weightport.tensors.tensor import Tensor
+
+_MAX_BYTES = 1 << 50
+
+
+class MisfitError(RecipeError):
+    """A tensor that an op cannot take."""
+
+
+class Names:
+    """The names of a source, indexed so that a template is tried only on those that it might match."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+        self._outlines = by_outline(names)
+
+    def candidates(self, template: Template) -> list[str]:
+        if template.exact is not None:
+            return [template.exact] if template.exact in self._names else []
+        outlines: Collection[str] = self._outlines
+        for literal in sorted(template.literals, key=len, reverse=True):
+            piece = outline_of(literal)
+            outlines = [outline for outline in outlines if piece in outline]
+        return [name for outline in outlines for name in self._outlines[outline]]
+
+
+class BoundRule:
+    """A rule with its params filled in. `memos` holds what the record knows of each name, when undoing."""
+
+    def __init__(self, rule: Rule, environment: Environment, memos: Mapping[str, Memo]) -> None:
+        self.rule, self._environment, self._memos = rule, environment, memos
+        self._outputs = len(rule.target.members) if rule.target else 1
+        own = {*rule.source.captures, *(rule.target.captures if rule.target else ()), *TENSOR_FACTS}
+        # What a condition asked about other tensors cannot be asked again of the result.
+        conditions = [condition for condition in rule.when if not (rule.inverted and condition.reads_source)]
+        self._filters = [condition for condition in conditions if condition.names & own]
+        self.is_active = all(condition(environment) for condition in conditions if not condition.names & own)
+        self.is_optional = rule.optional or len(conditions) < len(rule.when)
+
+    def templates(self, pattern: Pattern) -> list[list[Template]]:
+        integers = self.rule.integers
+        return [[Template(one, self._environment, integers) for one in member] for member in pattern.members]
+
+    def find(self, names: Names, available: Collection[str]) -> list[Context]:
+        """The rule's matches among the available names, as far as its conditions hold."""
+        if self.rule.action == "make":
+            return [self._context({}, [])]
+        members = self.templates(self.rule.source)
+        found = self._matches(members, names, available)
+        if self.rule.target is None or (len(members) == 1 and len(members[0]) == 1):
+            contexts = [self._context(captures, [name]) for name, captures, _, _ in found]
+            return list(filter(self._accepts, contexts)) if self._filters else contexts
+        return list(self._grouped(members, found))
+
+    def _matches(
+        self, members: list[list[Template]], names: Names, available: Collection[str]
+    ) -> Iterator[tuple[str, Captures, int, int]]:
+        tensors, memos, index = self._environment.tensors, self._memos, self.rule.index
+        takes_extras = not self.rule.ops and not self.rule.expect and not self._filters
+        seen = set()
+        for member, spellings in enumerate(members):
+            for spelling, template in enumerate(spellings):
+                for name in names.candidates(template):
+                    if name not in available or name in seen or (name in memos and memos[name].rule != index):
+                        continue
+                    captures = template.match(name)
+                    if captures is not None and (takes_extras or type(tensors[name]) is not Extra):
+                        seen.add(name)
+                        yield name, captures, member, spelling
+
+    def _grouped(
+        self, members: list[list[Template]], found: Iterator[tuple[str, Captures, int, int]]
+    ) -> Iterator[Context]:
+        order = sorted(self.rule.source.captures)
+        groups: dict[tuple[object, ...], tuple[Captures, list[tuple[int, int, str]]]] = {}
+        for name, captures, member, spelling in found:
+            groups.setdefault(tuple([captures[key] for key in order]), (captures, []))[1].append(
+                (member, spelling, name)
+            )
+        for captures, entries in groups.values():
+            context = self._context(captures, [name for _, _, name in entries])
+            complete = [member for member, _, _ in entries] == list(range(len(members)))
+            if self._filters and not (self._accepts(context) if complete or not self.rule.inverted else True):
+                continue
+            if not complete:
+                raise _incomplete(members, captures, entries)
+            if not self.rule.inverted and any(spelling for _, spelling, _ in entries):
+                context.memo.spelling = [spelling for _, spelling, _ in entries]
+            yield context
+
+    def _context(self, captures: Captures, names: list[str]) -> Context:
+        memo = self._memos.get(names[0]) if self._memos and names else None
+        if memo is None:
+            memo = Memo(self.rule.index)
+        else:
+            memo = msgspec.structs.replace(memo, notes=dict(memo.notes))
+            captures.update(memo.captures)
+        tensors = self._environment.tensors
+        return Context(
+            self._environment,
+            self.rule.where,
+            captures,
+            [tensors[name] for name in names],
+            [(name,) for name in names],
+            self._outputs,
+            memo,
+        )
+
+    def _accepts(self, context: Context) -> bool:
+        if not self.rule.inverted:
+            return all(condition(context) for condition in self._filters)
+        if context.name in self._memos or self.rule.refusal or any(isinstance(op, Stack) for op in self.rule.ops):
+            return True
+        # The conditions are about the tensor that the inverse makes, so it has to be tried.
+        try:
+            results = self._through_ops([replace(context, memo=Memo(self.rule.index))])
+        except MisfitError:
+            return False
+        return all(condition(result) for condition in self._filters for result in results)
+
+    def run(self, contexts: list[Context]) -> list[Context]:
+        if self.rule.refusal and contexts:
+            raise RecipeError(self.rule.refusal)
+        if not self.rule.inverted:
+            self._check_expectations(contexts)
+        contexts = self._through_ops(contexts)
+        if self.rule.inverted:
+            self._check_expectations(contexts)
+        return contexts
+
+    def _check_expectations(self, contexts: list[Context]) -> None:
+        for condition in self.rule.expect:
+            if self.rule.inverted and condition.reads_source:
+                continue
+            for context in contexts:
+                if not condition(context):
+                    raise _unexpected(condition, self.rule.when, context)
+
+    def _through_ops(self, contexts: list[Context]) -> list[Context]:
+        for step, op in zip(self.rule.steps, self.rule.ops, strict=True):
+            done: list[Context] = []
+            for context in op.gather(contexts):
+                context.step, before = step, context.tensors
+                try:
+                    done += op.transform(context)
+                except WeightportError:
+                    raise
+                except (ValueError, LookupError, TypeError, OverflowError) as error:
+                    raise _misfit(op, context, before, error) from error
+                if len(done) > MAX_TENSORS:
+                    raise RecipeError(f"`{op}` makes more than {MAX_TENSORS:,} tensors.")
+            contexts = done
+        for context in contexts if self.rule.ops else ():
+            _check_result(context)
+        return contexts
+
+    def namer(self) -> Callable[[Context], list[str]]:
+        """A function that gives the names to write for a match that went through the ops."""
+        if self.rule.target is None:
+            return lambda context: [context.name]
+        members, needed = self.templates(self.rule.target), self.rule.target.captures
+        lost = sorted(self.rule.source.captures - needed - self.rule.stacked)
+
+        def names(context: Context) -> list[str]:
+            captures, memo = context.captures, context.memo
+            if lost and not self.rule.inverted:
+                memo.captures = {name: captures[name] for name in lost}
+            if self.rule.inverted and (unknown := needed - captures.keys()):
+                raise RecipeError(f"{context.name!r} has no record of what {{{min(unknown)}}} was in its old name.")
+            if self.rule.inverted and memo.spelling:
+                return [
+                    one[choice % len(one)].render(captures) for one, choice in zip(members, memo.spelling, strict=False)
+                ]
+            return [spellings[0].render(captures) for spellings in members]
+
+        return names
+
+
+def _check_result(context: Context) -> None:
+    if len(context.tensors) != context.outputs:
+        raise RecipeError(f"the ops make {len(context.tensors)} tensors for {context.outputs} names.")
+    for tensor in context.tensors:
+        if len(tensor.shape) > MAX_RANK or not 0 <= tensor.nbytes <= _MAX_BYTES:
+            raise RecipeError(f"the ops give {context.name!r} the impossible shape {list(tensor.shape)}.")
+
+
+def _described(tensors: list[Tensor]) -> str:
+    return ", ".join(list(dict.fromkeys(f"{tensor.type} {list(tensor.shape)}" for tensor in tensors))[:4])
+
+
+def _misfit(op: Op, context: Context, tensors: list[Tensor], error: Exception) -> MisfitError:
+    reason = str(error).rstrip(".")
+    what = f"{context.name!r} ({_described(tensors)})" if tensors else "this rule"
+    return MisfitError(f"`{op}` does not fit {what}: {reason[:1].lower()}{reason[1:]}.")
+
+
+def _unexpected(condition: Expression, when: tuple[Expression, ...], context: Context) -> RecipeError:
+    params = context.environment.params
+    used = sorted(name for one in (condition, *when) for name in one.names if name in params)
+    values = ", ".join(f"{name}={params(name)}" for name in dict.fromkeys(used))
+    advice = f" That is with {values}; check it against the source." if used else ""
+    return RecipeError(
+        f"{context.name!r} is {_described(context.tensors)}, but the rule expects {condition.text}.{advice}"
+    )
+
+
+def _incomplete(members: list[list[Template]], captures: Captures, entries: list[tuple[int, int, str]]) -> RecipeError:
+    present: dict[int, str] = {}
+    for member, _, name in entries:
+        if present.setdefault(member, name) != name:
+            return RecipeError(
+                f"both {present[member]!r} and {name!r} are present, and the rule takes them for spellings of one "
+                "tensor. Drop the stale one in an earlier rule."
+            )
+    absent = next(spellings[0] for member, spellings in enumerate(members) if member not in present)
+    return RecipeError(
+        f"{entries[0][2]!r} belongs to a group with {absent.render(captures)!r}, which is missing "
+        "(or an earlier rule took it)."
+    )

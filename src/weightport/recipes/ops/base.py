@@ -1,0 +1,104 @@
+"""What every op has."""
+
+from dataclasses import fields, is_dataclass
+from typing import Any, ClassVar, TypeVar
+
+from weightport.core.errors import RecipeError
+from weightport.recipes.context import Context
+from weightport.tensors.derived import Computed
+from weightport.tensors.tensor import Tensor
+
+Integer = int | str  # Text is an expression.
+
+OPS: dict[str, type["Op"]] = {}
+
+_Kind = TypeVar("_Kind", bound=type["Op"])
+
+
+class Op:
+    """One step of a rule. It builds lazy tensors, so it sees shapes and dtypes but no values.
+
+    An op of your own is a frozen dataclass whose fields are its arguments. It raises ValueError for a tensor that
+    it cannot take. Put an instance in a rule's `ops`, or register the class to use its `name` in files:
+
+        @Op.register
+        @dataclass(frozen=True)
+        class Roll(Op):
+            name = "roll"
+            by: int
+
+            def apply(self, tensor, context):
+                return self.computed(lambda values: np.roll(values, self.by), tensor)
+
+            def inverse(self):
+                return Roll(-self.by)
+    """
+
+    name: ClassVar[str] = ""
+
+    def apply(self, tensor: Tensor, context: Context) -> Tensor:
+        raise NotImplementedError
+
+    def inverse(self) -> "Op":
+        raise RecipeError(f"`{self}` loses information, so it has no inverse. State one with `inverse:` in the rule.")
+
+    def count(self, inputs: int, outputs: int) -> int:
+        """How many tensors the op makes of `inputs`, in a rule that writes `outputs` names."""
+        return inputs
+
+    def apply_group(self, tensors: list[Tensor], context: Context) -> list[Tensor]:
+        return [self.apply(tensor, context) for tensor in tensors]
+
+    def gather(self, contexts: list[Context]) -> list[Context]:
+        """A chance to merge the matches of a rule, before each is transformed."""
+        return contexts
+
+    def transform(self, context: Context) -> list[Context]:
+        context.tensors = self.apply_group(context.tensors, context)
+        if len(context.tensors) != len(context.sources):
+            names = tuple(dict.fromkeys(name for names in context.sources for name in names))
+            context.sources = [names] * len(context.tensors)
+        return [context]
+
+    @staticmethod
+    def register(kind: _Kind) -> _Kind:
+        """Let recipes name this op."""
+        if not kind.name or not is_dataclass(kind):
+            raise TypeError("An op must be a dataclass with a `name`.")
+        if kind.name in OPS and OPS[kind.name].__module__ != kind.__module__:
+            raise RecipeError(f"There is an op named {kind.name!r} already.")
+        OPS[kind.name] = kind
+        return kind
+
+    @staticmethod
+    def computed(function: Any, tensor: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
+        """`function(array)` of a whole tensor, run when the result is read."""
+        return Computed(function, [tensor], tensor.shape if shape is None else shape, tensor.type)
+
+    def written(self) -> str | dict[str, Any]:
+        """The op as a recipe states it."""
+        own = fields(self) if is_dataclass(self) else ()
+        given = {f.name: value for f in own if (value := getattr(self, f.name)) not in (f.default, {})}
+        name = self.name or type(self).__name__
+        if not given:
+            return name
+        return {name: given[own[0].name] if list(given) == [own[0].name] else given}
+
+    def __str__(self) -> str:
+        written = self.written()
+        if isinstance(written, str):
+            return written
+        ((name, arguments),) = written.items()
+        return f"{name}: {arguments}".replace("'", "")
+
+
+def axis_of(tensor: Tensor, axis: int, extra: int = 0) -> int:
+    """`axis` counted from the front, in a tensor that will have `extra` more."""
+    rank = tensor.ndim + extra
+    if not -rank <= axis < rank:
+        raise ValueError(f"it has no axis {axis}")
+    return axis % rank
+
+
+def along(tensor: Tensor, axis: int, index: int | slice) -> Tensor:
+    return tensor[(slice(None),) * axis + (index,)]

@@ -1,0 +1,44 @@
+"""Tensors whose values are checked as they are read, since a plan sees only headers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from weightport.core.errors import RecipeError
+from weightport.tensors.derived import Elementwise
+from weightport.tensors.tensor import Tensor
+
+
+class Checked(Elementwise):
+    """An elementwise function that may refuse its values."""
+
+    __slots__ = ()
+
+    @property
+    def fallible(self) -> bool:
+        return True
+
+
+def differing(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether any bits differ; the arrays broadcast."""
+    bits = f"u{first.itemsize}" if first.itemsize <= 8 else f"V{first.itemsize}"
+    return bool(np.any(first.view(bits) != second.view(bits)))
+
+
+def agreed(tensors: Sequence[Tensor], names: Sequence[str], advice: str) -> Tensor:
+    """The one value that all these tensors must hold."""
+    first = tensors[0]
+
+    def refuse(position: int, how: str) -> RecipeError:
+        return RecipeError(f"{names[position]!r} should be a copy of {names[0]!r}, but their {how} differ. {advice}")
+
+    def check(*blocks: np.ndarray) -> np.ndarray:
+        for position in range(1, len(blocks)):
+            if differing(blocks[0], blocks[position]):
+                raise refuse(position, "values")
+        return blocks[0]
+
+    for position, tensor in enumerate(tensors):
+        if (tensor.shape, tensor.type) != (first.shape, first.type):
+            raise refuse(position, "shapes or dtypes")
+    return first if all(tensor is first for tensor in tensors) else Checked(check, tensors, first.type)

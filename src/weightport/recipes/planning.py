@@ -1,0 +1,149 @@
+"""Making a plan: each stage of a chain in turn, and then the checkpoint and the report."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from fnmatch import translate
+from typing import Any
+
+from weightport.core import trees
+from weightport.core.errors import RecipeError
+from weightport.recipes.applying import Application, Made
+from weightport.recipes.messages import choices, citing
+from weightport.recipes.ops.fresh import Extra
+from weightport.recipes.params import Config, Params, Settings
+from weightport.recipes.plan import Plan, ancestors
+from weightport.recipes.record import RECORD_KEY, Step, encode_steps, read_steps
+from weightport.recipes.stages import Stage
+from weightport.tensors.casts import Overflow
+from weightport.tensors.checkpoint import Checkpoint
+from weightport.tensors.extras import Extras
+from weightport.tensors.report import Report
+from weightport.tensors.tensor import Tensor
+
+CONVENTION_KEY = "weightport.convention"
+
+_LAYOUT_KEYS = (CONVENTION_KEY, "format")  # What these say of a source is not true of what a recipe makes of it.
+
+
+class Planner:
+    """A source on its way through a chain."""
+
+    def __init__(
+        self,
+        source: Checkpoint,
+        given: Mapping[str, Any],
+        config: Config,
+        overflow: Overflow,
+        allow_unused: str | Iterable[str],
+    ) -> None:
+        self._source, self._given, self._overflow = source, given, overflow
+        self._settings = Settings(source, config)
+        patterns = [allow_unused] if isinstance(allow_unused, str) else allow_unused
+        self._may_leave = re.compile("|".join(map(translate, patterns)) or "(?!)").match
+        self._tensors: Mapping[str, Tensor] = {**source.tensors, **{k: Extra(v) for k, v in source.extras.items()}}
+        self._metadata, self._steps = dict(source.metadata), read_steps(source)
+        self._stages: list[Mapping[str, Made]] = []
+        self._params: dict[str, Any] = {}
+        self._lossy: list[str] = []
+        self._dropped: list[str] = []
+        self._unused: list[str] = []
+
+    def plan(self, stages: Sequence[Stage]) -> Plan:
+        declared = {name: None for stage in stages for name in stage.params}
+        for name in self._given.keys() - declared.keys():
+            raise RecipeError(f"{stages[0].document.origin} has no param {name!r}. {choices(name, declared)}")
+        for stage in stages:
+            self._apply(stage)
+        checkpoint = self._checkpoint()
+        guessed = [rule for stage in stages for rule in stage.rules if rule.guessed]
+        return Plan(checkpoint, self._report(checkpoint), self._params, self._lossy, guessed, self._stages)
+
+    def _apply(self, stage: Stage) -> None:
+        undone = self._step_to_undo(stage)
+        with citing(stage.document.origin):
+            params = Params(stage.params, self._given, undone.params if undone else {}, self._settings)
+        undo = undone.unpack(self._source.origin) if undone and stage.inverted else None
+        application = Application(stage, self._tensors, params, self._overflow, undo)
+        origin = self._source.origin if not self._stages else f"what the steps before made of {self._source.origin}"
+        application.run(origin, self._is_allowed_unused)
+        self._dropped += ancestors(self._stages, application.dropped)
+        self._unused += ancestors(self._stages, application.unused)
+        self._stages.append(application.made)
+        self._tensors = {name: made.tensor for name, made in application.made.items()}
+        self._params |= params.known
+        self._lossy += application.environment.lossy
+        self._record(application, undone)
+
+    def _step_to_undo(self, stage: Stage) -> Step | None:
+        step = next((step for step in reversed(self._steps) if step.digest == stage.digest), None)
+        if step is not None and step.inverse == stage.inverted:
+            recipe = f"the inverse of {stage.name!r}" if stage.inverted else repr(stage.name)
+            raise RecipeError(
+                f"{self._source.origin} has already been through {recipe}, and applying the same recipe twice would "
+                "scramble it. Use it as it is, or go back the other way (--inverse)."
+            )
+        return step
+
+    def _is_allowed_unused(self, name: str) -> bool:
+        return any(map(self._may_leave, (name, *ancestors(self._stages, [name] if name in self._tensors else []))))
+
+    def _record(self, application: Application, undone: Step | None) -> None:
+        stage = application.stage
+        stated = dict(stage.spec.metadata)
+        if stage.spec.convention is not None:
+            stated[CONVENTION_KEY] = stage.spec.convention
+        replaced = {key: self._metadata.pop(key) for key in (*_LAYOUT_KEYS, *stated) if key in self._metadata}
+        if undone is not None:
+            self._steps.remove(undone)
+            self._metadata |= undone.replaced
+        else:
+            undo = None if stage.inverted else application.undo().pack()
+            params = application.environment.params.known
+            self._steps.append(Step(stage.name, stage.digest, stage.inverted, params, replaced, undo))
+        if not stage.inverted:
+            self._metadata |= stated
+
+    def _checkpoint(self) -> Checkpoint:
+        tensors = {name: tensor for name, tensor in self._tensors.items() if type(tensor) is not Extra}
+        extras = Extras({name: extra.value for name, extra in self._tensors.items() if type(extra) is Extra})
+        self._metadata.pop(RECORD_KEY, None)
+        if self._steps:
+            self._metadata[RECORD_KEY] = encode_steps(self._steps)
+        paths = _paths(self._tensors, self._source.paths)
+        return replace(self._source, tensors=tensors, extras=extras, metadata=self._metadata, paths=paths)
+
+    def _report(self, checkpoint: Checkpoint) -> Report:
+        report = Report(nbytes=checkpoint.nbytes)
+        source, last, single = self._source.tensors, self._stages[-1], len(self._stages) == 1
+        alive: set[str] = set()
+        for name, tensor in checkpoint.items():
+            sources = last[name].sources if single else ancestors(self._stages, [name])
+            (report.loaded if sources else report.initialized).append(name)
+            if sources and source[sources[0]].type is not tensor.type and source[sources[0]].type != tensor.type:
+                report.cast.append(name)
+            if not single:
+                alive.update(sources)
+        report.dropped.extend(name for name in dict.fromkeys(self._dropped) if name not in alive)
+        report.unused.extend(name for name in dict.fromkeys(self._unused) if name not in alive)
+        return report
+
+
+def _paths(names: Collection[str], known: Mapping[str, trees.TreePath] | None) -> dict[str, trees.TreePath] | None:
+    """True paths for the new names: where a part of the source's tree is still there, its lists stay lists."""
+    if known is None:
+        return None
+    if all(name in known for name in names):
+        return {name: known[name] for name in names}
+    keys = {
+        trees.name_of(path[: depth + 1]): key
+        for path in known.values()
+        for depth, key in enumerate(path)
+        if type(key) is not str
+    }
+    if not keys:
+        return None
+    return {
+        name: tuple(keys.get(trees.name_of(path[: depth + 1]), key) for depth, key in enumerate(path))
+        for name, path in trees.split_names(names).items()
+    }

@@ -1,0 +1,147 @@
+"""The recipe as users hold it."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from weightport.core.errors import NotFoundError, RecipeError
+from weightport.recipes.document import MAX_BYTES, Document, parse_documents
+from weightport.recipes.messages import choices
+from weightport.recipes.params import Config
+from weightport.recipes.plan import Plan
+from weightport.recipes.planning import Planner
+from weightport.recipes.rules import Rule
+from weightport.recipes.stages import Stage
+from weightport.sources.open import open as open_source
+from weightport.storage.files import explained
+from weightport.storage.locations import local_path
+from weightport.storage.publish import publish_bytes
+from weightport.tensors.casts import Overflow
+
+_BUILTIN = Path(__file__).with_name("builtin")
+
+
+@dataclass(frozen=True, repr=False)
+class Recipe:
+    """How one set of names and layouts becomes another. Methods return new recipes.
+
+    >>> recipe = Recipe.from_data({"rules": [{"from": "h.{i}.w", "to": "layer_{i}.kernel", "ops": ["transpose"]}]})
+    >>> dict(recipe.plan({"h.0.w": np.zeros((2, 3))}).checkpoint)
+    {'layer_0.kernel': Tensor([3, 2], float64)}
+    """
+
+    stages: tuple[Stage, ...]
+
+    @classmethod
+    def open(cls, name_or_path: str | os.PathLike[str]) -> "Recipe":
+        """A built-in recipe by its name, or a YAML file."""
+        builtins = builtin_recipes()
+        if isinstance(name_or_path, str) and (name := name_or_path.lower()) in builtins:
+            return cls.from_text(_read(builtins[name]), name)
+        path = local_path(name_or_path)
+        if not os.path.exists(path):
+            raise NotFoundError(f"{path} is neither a file nor a built-in recipe. {choices(path, builtins)}")
+        return cls.from_text(_read(path), path.stem, str(path))
+
+    @classmethod
+    def from_text(cls, text: str, name: str = "recipe", origin: str | None = None) -> "Recipe":
+        """A recipe from YAML. Several documents make a chain."""
+        return cls(tuple(Stage.parse(document, name) for document in parse_documents(text, origin or name)))
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any], name: str = "recipe") -> "Recipe":
+        """A recipe from what its YAML would hold. The recipe and each rule may have a `comment`, which `save` keeps."""
+        return cls((Stage.parse(Document(data, name), name),))
+
+    @property
+    def rules(self) -> list[Rule]:
+        return [rule for stage in self.stages for rule in stage.rules]
+
+    @property
+    def guessed(self) -> list[Rule]:
+        """The rules that inference could not verify, and that nobody has edited or accepted since."""
+        return [rule for rule in self.rules if rule.guessed]
+
+    @property
+    def description(self) -> str:
+        return self.stages[0].spec.description
+
+    @property
+    def text(self) -> str:
+        """The recipe as YAML."""
+        from weightport.recipes.writing import stage_text
+
+        return "---\n".join(map(stage_text, self.stages))
+
+    def accept(self) -> "Recipe":
+        """The same recipe with no rule marked as a guess."""
+        return Recipe(tuple(stage.accept() for stage in self.stages))
+
+    def inverse(self) -> "Recipe":
+        """The recipe that undoes this one. Raises for rules that cannot be undone; see also `Plan.lossy`."""
+        return Recipe(tuple(stage.inverse() for stage in reversed(self.stages)))
+
+    def plan(
+        self,
+        source: Any,
+        params: Mapping[str, Any] | None = None,
+        config: Config = None,
+        overflow: Overflow = "error",
+        allow_unused: str | Iterable[str] = (),
+    ) -> Plan:
+        """Bind the recipe to a source, and check it from headers alone.
+
+        `config`, a mapping or a JSON file, replaces the config beside the source. Tensors that no rule takes are an
+        error unless they match an `fnmatch` pattern in `allow_unused`.
+        """
+        checkpoint = open_source(source)
+        try:
+            return Planner(checkpoint, params or {}, config, overflow, allow_unused).plan(self.stages)
+        except BaseException:
+            if isinstance(source, str | os.PathLike):
+                checkpoint.close()
+            raise
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        publish_bytes(local_path(path), self.text.encode())
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __repr__(self) -> str:
+        names = " + ".join(dict.fromkeys(stage.name + " inverse" * stage.inverted for stage in self.stages))
+        return f"<Recipe {names}: {len(self.rules)} rules>"
+
+
+RecipeLike = Recipe | str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any]
+
+
+def as_recipe(value: RecipeLike) -> Recipe:
+    """A recipe from a built-in's name, a path, plain data, or a list of those to apply in order."""
+    if isinstance(value, Recipe):
+        return value
+    if isinstance(value, str | os.PathLike):
+        return Recipe.open(value)
+    if isinstance(value, Mapping):
+        return Recipe.from_data(value)
+    if isinstance(value, Sequence) and value and not isinstance(value, bytes):
+        return Recipe(tuple(stage for item in value for stage in as_recipe(item).stages))
+    raise RecipeError(f"{value!r} is not a recipe. Give a name, a path, a Recipe, a mapping or a list of those.")
+
+
+def builtin_recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(_BUILTIN.glob("*.yaml"))}
+
+
+def _read(path: Path) -> str:
+    with explained("read", path), path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise RecipeError(f"{path} is not a recipe: it is larger than {MAX_BYTES:,} bytes.")
+    try:
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise RecipeError(f"{path} is not a recipe: it is not UTF-8 text.") from error

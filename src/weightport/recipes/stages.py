@@ -1,0 +1,81 @@
+"""One link of a recipe's chain: a document, checked and parsed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from weightport.core.errors import RecipeError
+from weightport.recipes.context import TENSOR_FACTS
+from weightport.recipes.document import Document, fingerprint
+from weightport.recipes.messages import citing
+from weightport.recipes.renaming import Renaming
+from weightport.recipes.rules import Rule
+from weightport.recipes.spec import ParamSpec, RecipeSpec
+
+_REMARKS = ("guessed", "comment")
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    document: Document
+    spec: RecipeSpec
+    rules: tuple[Rule, ...]
+    """As they are written, whichever way the stage runs."""
+    inverted: bool
+
+    @classmethod
+    def parse(cls, document: Document, name: str) -> "Stage":
+        spec = document.validate()
+        for param in spec.params:
+            if not param.isidentifier() or param in TENSOR_FACTS:
+                raise RecipeError(f"{document.cite('params', param)}: a param cannot be named {param!r}.")
+        if "" in (old.strip(".") for old in spec.replace):
+            raise RecipeError(f"{document.cite('replace')}: there is nothing to replace in an empty name.")
+        rules = []
+        for index, (where, rule) in enumerate(zip(document.rule_places(), spec.rules, strict=True)):
+            marked = rule.guessed and rule.guessed in (True, guess_mark(document.data["rules"][index]))
+            with citing(where):
+                rules.append(Rule.parse(rule, spec.params, where, index, bool(marked)))
+        return cls(name, document, spec, tuple(rules), spec.inverse)
+
+    @property
+    def params(self) -> dict[str, ParamSpec]:
+        """A bare value is a default."""
+        return {
+            name: spec if isinstance(spec, ParamSpec) else ParamSpec() if spec is None else ParamSpec(default=spec)
+            for name, spec in self.spec.params.items()
+        }
+
+    @property
+    def renaming(self) -> Renaming:
+        return Renaming.parse(self.spec.strip, self.spec.replace)
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for recipes that differ only in remarks, layout or direction."""
+        data = self.document.data
+        rules = [guess_mark(rule) for rule in data.get("rules", ())]
+        return fingerprint({**data, "rules": rules}, ("version", "description", "inverse", *_REMARKS))
+
+    @property
+    def running_rules(self) -> list[Rule]:
+        if not self.inverted:
+            return list(self.rules)
+        return [rule.inverse() for rule in self.rules if rule.action != "drop"]
+
+    def inverse(self) -> "Stage":
+        stage = replace(self, inverted=not self.inverted)
+        certain = [rule for rule in stage.running_rules if rule.refusal and not rule.optional and not rule.when]
+        if certain:
+            raise RecipeError("\n".join(f"{rule.where}: {rule.refusal}" for rule in certain))
+        return stage
+
+    def accept(self) -> "Stage":
+        return replace(self, rules=tuple(replace(rule, guessed=False) for rule in self.rules))
+
+
+def guess_mark(rule: Mapping[str, Any]) -> str:
+    """The value of `guessed:`. It fits the rule only as it stands, so an edit clears the mark."""
+    return fingerprint(rule, _REMARKS)[:9]
