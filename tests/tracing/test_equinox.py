@@ -152,6 +152,23 @@ def test_a_run_that_ignores_its_argument_is_refused():
         wp.trace(model, lambda _: model(X[0]))
 
 
+def test_half_of_a_partition_is_refused():
+    arrays, rest = eqx.partition(Block(KEYS[0]), eqx.is_array)
+    with pytest.raises(wp.WeightportError, match="Trace the whole model"):
+        wp.trace(arrays, lambda arrays: eqx.combine(arrays, rest)(X[0]))
+
+
+def test_numpy_inputs_and_weights_become_jax_arrays_as_under_jit():
+    class Shifted(eqx.Module):
+        table: np.ndarray
+
+        def __call__(self, tokens):
+            return jax.vmap(lambda token: self.table[token])(tokens.at[0].set(2))
+
+    trace = wp.trace(Shifted(np.asarray(X)), lambda model: eqx.filter_jit(lambda m, x: m(x))(model, np.arange(2)))
+    assert_array_equal(trace.outputs[""], np.asarray(X)[[2, 1]])
+
+
 def test_an_error_in_the_run_undoes_everything():
     before = vars(Block)["__call__"]
     with pytest.raises(ValueError, match="shape"):

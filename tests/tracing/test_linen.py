@@ -65,6 +65,11 @@ def test_a_run_with_other_weights_is_refused():
         wp.trace(initial(0), lambda _: Model().apply(other, X))
 
 
+def test_the_module_is_not_the_model():
+    with pytest.raises(wp.WeightportError, match="Give its variables"):
+        wp.trace(Model().bind(initial(0)), lambda model: model(X))
+
+
 def test_weights_may_be_cast_by_the_run():
     def run(variables):
         return Model().apply(jax.tree.map(lambda array: array.astype(jnp.bfloat16), variables), X)

@@ -83,6 +83,12 @@ def test_mapped_axes_come_first():
     assert_allclose(trace.outputs["logits"], model(batch.swapaxes(1, 2))["logits"], atol=1e-5)
 
 
+def test_a_limit_waits_for_the_end_of_vmap():
+    trace = wp.trace(Model(), lambda model: mx.vmap(model)(X), limit=1)
+    assert outline(trace) == OUTLINE
+    assert_array_equal(trace.calls[0].inputs["x"], X)
+
+
 def test_a_run_under_grad():
     trace = wp.trace(Model(), lambda model: nn.value_and_grad(model, lambda: model(X)["logits"].sum())()[0])
     assert outline(trace) == OUTLINE

@@ -81,3 +81,9 @@ def test_a_run_of_another_model_is_refused():
     other = Block(nnx.Rngs(1))
     with pytest.raises(wp.WeightportError, match="called no module"):
         wp.trace(Block(nnx.Rngs(0)), lambda _: other(X))
+
+
+def test_a_bare_state_is_refused():
+    graphdef, state = nnx.split(Block(nnx.Rngs(0)))
+    with pytest.raises(wp.WeightportError, match="Give the module"):
+        wp.trace(state, lambda state: nnx.merge(graphdef, state)(X))

@@ -32,10 +32,10 @@ def assert_is_the_product(call):
     ids=["matmul", "einsum", "vmap", "checkpoint"],
 )
 def test_a_plain_jax_function_has_its_features_last(multiply):
-    params = {"w": jnp.asarray(W)}
-    multiply(params["w"])
-    (call,) = wp.trace(params, lambda params: multiply(params["w"]), products=True).calls
-    assert_is_the_product(call)
+    multiply(W)
+    for params in ({"w": W}, {"w": jnp.asarray(W)}):
+        (call,) = wp.trace(params, lambda params: multiply(params["w"]), products=True).calls
+        assert_is_the_product(call)
 
 
 def test_a_scan_over_a_raw_stack_names_its_slices():

@@ -4,11 +4,11 @@ import torch
 from numpy.testing import assert_allclose
 
 import weightport as wp
-from benchmarks.ports import DEVELOPMENT, build, to_numpy
+from benchmarks.ports import build, to_numpy
 from tests.tracing.outline import outline
 
 
-@pytest.fixture(scope="module", params=DEVELOPMENT)
+@pytest.fixture(scope="module", params=["whisper", "llama", "gpt2"])
 def port(request):
     case = build(request.param, size="tiny")
     model = case.loaded()

@@ -178,11 +178,13 @@ class Caching(nn.Module):
     def __init__(self):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout())
-        self.seen, self.cache = 0, []
+        self.seen, self.cache, self.total = 0, [], torch.zeros(())
 
     def forward(self, x):
         self.seen += 1
         self.cache.append(x)
+        self.total += 1
+        self.net.register_forward_hook(lambda *_: None)
         return self.net(x)
 
 
@@ -206,9 +208,23 @@ def test_the_model_is_left_as_it_was(fails):
         assert_array_equal(wp.trace(model, unruly).weights["net.1.running_mean"], 0)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert (model.seen, model.cache, model.net[1].training, model.net[0].weight.grad) == (0, [], True, None)
+    assert (model.total, model.net._forward_hooks) == (0, {})
     assert torch.equal(torch.get_rng_state(), state)
     assert np.random.rand() == np.random.RandomState(1).rand()
     assert [dict(vars(cls)) for cls in (Caching, nn.Linear, nn.Module)] == classes
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_module_is_one_call_and_keeps_its_statistics():
+    model = torch.jit.script(nn.Sequential(nn.BatchNorm1d(4)))
+    (call,) = wp.trace(model, run).calls
+    assert "0.running_mean" in call.weights
+    assert_array_equal(model.state_dict()["0.running_mean"], 0)
+
+
+def test_a_parametrized_weight_belongs_to_its_layer():
+    (call,) = wp.trace(nn.utils.parametrizations.weight_norm(nn.Linear(4, 2)), run).calls
+    assert set(call.weights) == {"bias", "parametrizations.weight.original0", "parametrizations.weight.original1"}
 
 
 def test_a_call_whose_error_is_caught_leaves_no_record():
@@ -220,6 +236,12 @@ def test_a_call_whose_error_is_caught_leaves_no_record():
                 return self[1](x)
 
     assert outline(wp.trace(Retrying(nn.Linear(9, 1), nn.Linear(4, 1)), run)) == [("", None), ("1", "")]
+
+
+def test_a_method_kept_from_a_run_records_no_more():
+    kept = []
+    wp.trace(mlp(), lambda model: kept.append(model.forward) or model(X), limit=2)
+    assert kept[0](X).shape == (3, 2)
 
 
 def test_other_threads_are_not_recorded():

@@ -18,12 +18,11 @@ from weightport.tensors.reading import read_arrays
 from weightport.tensors.strided import InMemory
 from weightport.tensors.tensor import Tensor
 from weightport.tracing import values
-from weightport.tracing.ownership import correct_repeats, owned_weights
+from weightport.tracing.calls import calls_of
 from weightport.tracing.products import watching_products
-from weightport.tracing.recorders import Recorder, frameworks_of, recorder_type
+from weightport.tracing.recorders import Recorder, recorders_for
 from weightport.tracing.recording import LimitReached, Recording, Visit
-from weightport.tracing.stacks import Stacks
-from weightport.tracing.traces import Arrays, Call, Trace, TraceError, last_outputs
+from weightport.tracing.traces import Arrays, Trace, TraceError, last_outputs
 
 # Recorders patch classes, which all threads share.
 _one_at_a_time = threading.RLock()
@@ -55,20 +54,21 @@ def trace(
     # A short run with no weights is made many times over, so it does not read them to find slices.
     follows_weights = weights or limit is None
     recording = Recording(lambda path: any(fnmatchcase(path, p) for p in patterns), limit, follows_weights)
+    recorder_types = recorders_for(model)
     slots = _weight_slots(model)
     live = {name: slot.tensor() for name, slot in slots.items()}
-    outputs = _record(model, run, recording, live, products)
+    outputs = _record(model, run, recording, [make(recording, live) for make in recorder_types], products)
 
-    visits = _meaningful(recording.visits)
-    framework = next((visit.site.framework for visit in visits if visit.site.framework), "tree")
-    stacks = Stacks(live)
-    correct_repeats(visits, live, stacks)
-    if include is not None and outputs is not None:
-        _check_patterns(patterns, visits)
-    calls = _calls(visits, recording, stacks)
-    owned = {weight.name for call in calls for weight in call.weights.values()}
-    kept = [slot for name, slot in slots.items() if weights and (include is None or name in owned)]
-    return Trace(framework, calls, {} if outputs is None else outputs or last_outputs(calls), _snapshot(kept, live))
+    calls = calls_of(recording, live)
+    if include is not None:
+        owned = {weight.name for call in calls for weight in call.weights.values()}
+        slots = {name: slot for name, slot in slots.items() if name in owned}
+    snapshot = _snapshot(list(slots.values()) if weights else [], live)
+    if outputs is None:
+        return Trace(recording.framework or "tree", calls, {}, snapshot)
+    if include is not None:
+        _check_patterns(patterns, recording.visits)
+    return Trace(recording.framework or "tree", calls, outputs or last_outputs(calls), snapshot)
 
 
 def _weight_slots(model: Any) -> dict[str, Slot]:
@@ -86,23 +86,21 @@ def _weight_slots(model: Any) -> dict[str, Slot]:
 
 
 def _record(
-    model: Any, run: Callable[[Any], Any], recording: Recording, live: Mapping[str, Tensor], products: bool
+    model: Any, run: Callable[[Any], Any], recording: Recording, recorders: Sequence[Recorder], products: bool
 ) -> Arrays | None:
     """Run the model, and give the arrays that the run returned, or None if it was cut short."""
-    recorders = [recorder_type(name)(recording, live) for name in frameworks_of(model)]
     with _one_at_a_time, _random_state_preserved(), ExitStack() as watching:
         for recorder in recorders:
             watching.enter_context(recorder.tap.running_eagerly())
             model = watching.enter_context(recorder.watch(model))
         try:
-            with watching_products(model, recording) if products else nullcontext():
+            with watching_products(model, recording) if products else nullcontext(model) as model:
                 result = run(model)
         except LimitReached:
             return None
         outputs = recording.copy(_arrays_of_result(result, recorders))
-    has_calls = any(visit.site.framework for visit in recording.visits)
     # Plain functions of a tree of arrays have no modules to record.
-    if has_calls or (outputs and not any(recorder.expects_calls for recorder in recorders)):
+    if recording.framework or (outputs and not any(recorder.expects_calls for recorder in recorders)):
         return outputs
     raise TraceError(
         f"`run` called no module of the {type(model).__name__} that it was given. It must use its argument, "
@@ -113,9 +111,9 @@ def _record(
 def _arrays_of_result(result: Any, recorders: Sequence[Recorder]) -> Mapping[str, Any]:
     if isinstance(result, float):
         return {"": np.asarray(result)}
-    return (
-        recorders[0].tap.arrays_in(result) if recorders else values.arrays_in(result, values.is_array, values.is_module)
-    )
+    if recorders:
+        return recorders[0].tap.arrays_in(result)
+    return values.arrays_in(result, values.is_array, values.is_module)
 
 
 @contextmanager
@@ -128,58 +126,12 @@ def _random_state_preserved() -> Iterator[None]:
         np.random.set_state(numpy_state)
 
 
-def _meaningful(visits: Sequence[Visit]) -> list[Visit]:
-    """Drop the visits that say nothing, and hand their children to their parents."""
-    children: dict[Visit | None, list[Visit]] = {}
-    for visit in visits:
-        children.setdefault(visit.parent, []).append(visit)
-
-    def is_meaningful(visit: Visit) -> bool:
-        inner = {(child.site.path, child.site.method) for child in children.get(visit, ())}
-        # A transform such as Linen's `scan` wraps a module in another of the same name.
-        is_wrapper = visit.parent is not None and inner == {(visit.site.path, visit.site.method)}
-        is_setter = visit.site.method != "__call__" and not inner and not visit.outputs
-        return visit.finished and not is_wrapper and not is_setter
-
-    return _pruned(visits, is_meaningful)
-
-
-def _pruned(visits: Sequence[Visit], keep: Callable[[Visit], bool]) -> list[Visit]:
-    kept = dict.fromkeys(filter(keep, visits))
-    for visit in visits:  # A parent comes first, so one step reaches an ancestor that stays.
-        if visit.parent is not None and visit.parent not in kept:
-            visit.parent = visit.parent.parent
-    return list(kept)
-
-
 def _check_patterns(patterns: Sequence[str], visits: Sequence[Visit]) -> None:
     paths = list(dict.fromkeys(visit.site.path for visit in visits))
     for pattern in patterns:
         if not any(fnmatchcase(path, pattern) for path in paths):
             examples = ", ".join(repr(path) for path in paths[:8])
             raise TraceError(f"include={pattern!r} matches no module that ran. The first paths are {examples}.")
-
-
-def _calls(visits: Sequence[Visit], recording: Recording, stacks: Stacks) -> tuple[Call, ...]:
-    includes = recording.includes
-    visits = _pruned(visits, lambda visit: visit.kept and (visit.parent is None or includes(visit.site.path)))
-    weights = owned_weights([v for v in visits if recording.follows_weights and includes(v.site.path)], stacks)
-    indices = {visit: index for index, visit in enumerate(visits)}
-    return tuple(
-        Call(
-            index=index,
-            path=visit.site.path,
-            parent=None if visit.parent is None else indices[visit.parent],
-            type=visit.site.type,
-            kind=visit.site.kind,
-            method=visit.site.method,
-            attributes=visit.site.attributes,
-            inputs=visit.inputs,
-            outputs=visit.outputs,
-            weights=weights.get(visit, {}),
-        )
-        for visit, index in indices.items()
-    )
 
 
 def _snapshot(slots: Sequence[Slot], live: Mapping[str, Tensor]) -> Checkpoint:

@@ -73,6 +73,11 @@ class Recording:
         self._copies: dict[Fingerprint, np.ndarray] = {}
 
     @property
+    def framework(self) -> str | None:
+        """That of the first module called, if any was."""
+        return next((visit.site.framework for visit in self.visits if visit.site.framework), None)
+
+    @property
     def current(self) -> Visit | None:
         return self._running[-1] if self._running else None
 
@@ -90,6 +95,7 @@ class Recording:
         visit = Visit(site, parent, kept=parent is None or self.includes(site.path))
         if visit.kept:
             visit.inputs = self.copy(inputs)
+        if visit.kept and self.follows_weights:
             visit.seen = {name: Fingerprint.of(frameworks.to_numpy(part)) for name, part in weights.items()}
         # Other methods and wrappers may yet be dropped from the trace, so they do not count towards its limit.
         if visit.kept and site.method == "__call__" and (parent is None or parent.site.path != site.path):

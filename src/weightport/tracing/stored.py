@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -84,24 +83,30 @@ def _trace_in(file: Checkpoint) -> Trace:
     header = _header(file)
     tensors = {name.removeprefix(_WEIGHTS): tensor for name, tensor in file.items() if name.startswith(_WEIGHTS)}
     weights = Checkpoint(tensors, origin=file.origin, closers=file.closers)
-    for index, call in enumerate(header.calls):
-        _check_call(index, call, weights)
+    for index, stored in enumerate(header.calls):
+        _check_call(index, stored, weights)
     activations = _activations(header, file)
+    holdings = holdings_by_path({name: name for name in weights})
+    by_name = innermost([holdings.get(stored.path, {}) for stored in header.calls])
 
     def arrays(names: Mapping[str, str]) -> Arrays:
         return {name: activations[stored] for name, stored in names.items()}
 
-    holdings = holdings_by_path({name: name for name in weights})
-    by_name = innermost([holdings.get(call.path, {}) for call in header.calls])
-    calls = []
-    for index, (stored, owned) in enumerate(zip(header.calls, by_name, strict=True)):
-        call = Call(index, stored.path, stored.parent, stored.type, stored.kind, stored.method)
-        used = {local: Weight(name) for local, name in owned.items()} if stored.weights is None else stored.weights
-        inputs, outputs = arrays(stored.inputs), arrays(stored.outputs)
-        calls.append(
-            replace(call, attributes=plain_items(stored.attributes), inputs=inputs, outputs=outputs, weights=used)
+    def call(index: int, stored: _StoredCall) -> Call:
+        implied = {local: Weight(name) for local, name in by_name[index].items()}
+        described = (
+            stored.path,
+            stored.parent,
+            stored.type,
+            stored.kind,
+            stored.method,
+            plain_items(stored.attributes),
         )
-    return Trace(header.framework, tuple(calls), arrays(header.outputs) or last_outputs(calls), weights)
+        used = implied if stored.weights is None else stored.weights
+        return Call(index, *described, arrays(stored.inputs), arrays(stored.outputs), used)
+
+    calls = tuple(call(index, stored) for index, stored in enumerate(header.calls))
+    return Trace(header.framework, calls, arrays(header.outputs) or last_outputs(calls), weights)
 
 
 def _header(file: Checkpoint) -> _StoredTrace:

@@ -60,7 +60,7 @@ class Products:
         sliced = {o.name: o.layer for o in origins.values() if o.layer is not self._weights[o.name]}
         site = Site(None, holdings["weight"], "product", kind, "__call__", {}, holdings)
         self.recording.stop_at_limit()
-        tap.send(Recording.enter, site, {"x": x}, sliced if self.recording.follows_weights else {})
+        tap.send(Recording.enter, site, {"x": x}, sliced)
         tap.send(Recording.leave, site, {"": result})
 
     def called(self, tap: Tap, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:

@@ -8,8 +8,9 @@ from typing import Any
 
 from weightport import frameworks
 from weightport.tracing.recorders.base import Recorder
+from weightport.tracing.traces import TraceError
 
-__all__ = ["Recorder", "frameworks_of", "recorder_type"]
+__all__ = ["Recorder", "recorders_for"]
 
 _RECORDERS = {
     "torch": "TorchRecorder",
@@ -21,14 +22,20 @@ _RECORDERS = {
     "keras": "KerasRecorder",
 }
 _APPLIED = {"linen": "flax.linen", "haiku": "haiku"}
+_MISTAKEN = (
+    ("flax.linen", "Module", "Give its variables: `trace(variables, lambda variables: net.apply(variables, x))`."),
+    ("haiku", "Transformed", "Give its parameters: `trace(params, lambda params: net.apply(params, key, x))`."),
+    ("flax.nnx", "State", "Give the module: `trace(nnx.merge(graphdef, state), run)`."),
+)
 
 
-def frameworks_of(model: Any) -> list[str]:
-    """The frameworks to watch. Which one a tree of arrays belongs to shows only when it is applied."""
-    for _, module in frameworks.modules(model):
-        return [frameworks.name_of(module)]
-    return [name for name, library in _APPLIED.items() if library in sys.modules]
-
-
-def recorder_type(framework: str) -> type[Recorder]:
-    return getattr(import_module(f"{__name__}.{framework}"), _RECORDERS[framework])
+def recorders_for(model: Any) -> list[type[Recorder]]:
+    """The recorders to watch with. Which framework a tree of arrays belongs to shows only when it is applied."""
+    for library, name, advice in _MISTAKEN:
+        if isinstance(model, getattr(sys.modules.get(library), name, ())):
+            raise TraceError(f"A `{library}.{name}` cannot be traced. {advice}")
+    if first := next(frameworks.modules(model), None):
+        names = [frameworks.name_of(first[1])]
+    else:
+        names = [name for name, library in _APPLIED.items() if library in sys.modules]
+    return [getattr(import_module(f"{__name__}.{name}"), _RECORDERS[name]) for name in names]

@@ -36,7 +36,7 @@ class Invocation:
     module: Any
     place: Place
     method: str
-    """"__call__" for the module's main method, whatever the framework names it."""
+    """`__call__` for the module's main method, whatever the framework names it."""
     declared: Callable[..., Any]
     """The function whose signature names the arguments."""
     function: Callable[..., Any]
@@ -98,6 +98,7 @@ class Recorder(ABC):
         self.weights = weights
         self.tap = self.tap_type(recording, self.is_opaque)
         self._stack: list[Invocation] = []
+        self._thread: int | None = None
 
     @abstractmethod
     def watch(self, model: Any) -> AbstractContextManager[Any]:
@@ -124,8 +125,7 @@ class Recorder(ABC):
         site = self._site(invocation)
         self._stack.append(invocation)
         try:
-            changed = self.changed_weights(invocation) if self.recording.follows_weights else {}
-            return self.tap.record(site, invocation, changed)
+            return self.tap.record(site, invocation, self.changed_weights(invocation))
         except BaseException:
             self.recording.leave(site, None)  # The model may catch the error and go on.
             raise
@@ -162,6 +162,8 @@ class Recorder(ABC):
         """
         classes = {ancestor for cls in {type(module) for module in modules} for ancestor in cls.__mro__}
         with ExitStack() as undo:
+            self._thread = threading.get_ident()
+            undo.callback(setattr, self, "_thread", None)
             for cls in classes:
                 for name, method in list(vars(cls).items()):
                     wanted = name == "__call__" or not (name.startswith("_") or issubclass(base, cls))
@@ -171,14 +173,13 @@ class Recorder(ABC):
             yield
 
     def _interceptor(self, name: str, method: Any, locate: Locator) -> Callable[..., Any]:
-        thread = threading.get_ident()
         is_main = name in ("__call__", self.main_method)
 
         @wraps(method, updated=("__dict__",) if inspect.isfunction(method) else ())
         def intercept(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             function = method.__get__(module, type(module))
-            # Other instances of the class, and other threads, carry on as usual.
-            place = locate(module) if threading.get_ident() == thread else None
+            # Other instances, other threads, and a bound method that outlives the run carry on as usual.
+            place = locate(module) if threading.get_ident() == self._thread else None
             if place is None:
                 return function(*args, **kwargs)
             declared = inspect.getattr_static(type(module), self.main_method, method) if is_main else method
@@ -199,36 +200,3 @@ def _is_method(member: Any) -> bool:
     if isinstance(member, type | staticmethod | classmethod) or not (callable(member) and hasattr(member, "__get__")):
         return False
     return inspect.isfunction(member) or hasattr(member, "__wrapped__")
-
-
-@contextmanager
-def preserved(containers: Iterable[Any]) -> Iterator[None]:
-    """Put back afterwards whatever these dicts hold now, and the plain lists, sets and dicts within them."""
-    saved: dict[int, tuple[Any, Any]] = {}
-    pending = list(containers)
-    while pending:
-        container = pending.pop()
-        if id(container) not in saved:
-            contents = dict(container) if isinstance(container, dict) else list(container)
-            saved[id(container)] = container, contents
-            members = contents.values() if isinstance(contents, dict) else contents
-            pending.extend(member for member in members if type(member) in (dict, list, set))
-    try:
-        yield
-    finally:
-        for container, contents in saved.values():
-            _refill(container, contents)
-
-
-def _refill(container: Any, contents: Any) -> None:
-    if isinstance(container, list):
-        container[:] = contents
-    elif isinstance(container, set):
-        container.intersection_update(contents)
-        container.update(contents)
-    else:
-        # Never empty in between, since another thread may be using the model.
-        for key in container.keys() - contents.keys():
-            del container[key]
-        for key, member in contents.items():
-            container[key] = member

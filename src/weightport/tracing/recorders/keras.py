@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import Any
 
 import keras
+from keras.src.backend.common.global_state import get_global_attribute
 
 from weightport import frameworks
 from weightport.tracing.recorders.base import Invocation, Recorder, Tap
@@ -56,6 +57,8 @@ class KerasRecorder(Recorder):
 def _state_preserved(layers: list[Any]) -> Iterator[None]:
     """Put back the running statistics and the seeds of dropout."""
     variables = {id(variable): variable for layer in layers for variable in layer.non_trainable_variables}
+    if (shared := get_global_attribute("global_seed_generator")) is not None:
+        variables[id(shared.state)] = shared.state
     saved = [(variable, keras.ops.copy(variable.value)) for variable in variables.values()]
     try:
         yield

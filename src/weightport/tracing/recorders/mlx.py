@@ -10,7 +10,8 @@ import mlx.core as mx
 from mlx import nn
 
 from weightport import frameworks
-from weightport.tracing.recorders.base import Invocation, Recorder, Tap, preserved
+from weightport.tracing.recorders.base import Invocation, Recorder, Tap
+from weightport.tracing.recorders.state import preserved
 from weightport.tracing.recording import Site
 from weightport.tracing.values import regrouped, with_arrays
 
@@ -104,7 +105,7 @@ def _deliver(receive: Callable[[Sequence[Any]], None], arrays: Sequence[Any]) ->
 
 def _compiles() -> bool:
     """MLX has no way to ask, but a compiled function runs its Python only once."""
-    runs = []
+    runs: list[None] = []
 
     @mx.compile
     def probe(x: Any) -> Any:

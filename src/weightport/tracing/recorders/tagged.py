@@ -11,6 +11,9 @@ from weightport import frameworks
 from weightport.tracing.recorders.base import Invocation, Place, Recorder
 from weightport.tracing.recorders.jax import JaxTap
 from weightport.tracing.stacks import family
+from weightport.tracing.traces import TraceError
+
+_TAG_REPR = "<weightport tag>"
 
 
 class Tag(str):
@@ -24,6 +27,9 @@ class Tag(str):
         tag = cls(family(place.path))
         tag.place, tag.owner = place, type(module)
         return tag
+
+    def __repr__(self) -> str:
+        return _TAG_REPR
 
     def __deepcopy__(self, memo: Any) -> Tag:
         return self
@@ -51,7 +57,15 @@ class TaggingRecorder(Recorder):
         for _, module in modules:
             self.attach(module, Tag.of(module, places[id(module)]))
         with self.patched((module for _, module in modules), self.base, self.locate):
-            yield model
+            try:
+                yield model
+            except ValueError as error:
+                if _TAG_REPR not in str(error):
+                    raise
+                raise TraceError(
+                    "`run` combines the model with a tree of the same structure that was made before the trace, such "
+                    "as the other half of a partition. Trace the whole model, and make that tree inside `run`."
+                ) from error
 
     def locate(self, module: Any) -> Place | None:
         tag = vars(module).get(self.tag_attribute)

@@ -10,7 +10,8 @@ import torch
 from torch.nn.utils.parametrize import is_parametrized
 
 from weightport import frameworks
-from weightport.tracing.recorders.base import Recorder, Tap, preserved
+from weightport.tracing.recorders.base import Recorder, Tap
+from weightport.tracing.recorders.state import preserved
 from weightport.tracing.recording import Site
 from weightport.tracing.values import regrouped
 
@@ -51,9 +52,9 @@ class TorchRecorder(Recorder):
         with (
             preserved(vars(module) for module in modules),
             _parameters_preserved(modules),
+            _buffers_copied(modules),
             self.patched(modules, torch.nn.Module, lambda module: places.get(id(module))),
         ):
-            _copy_buffers(modules)
             yield model
 
 
@@ -79,13 +80,19 @@ def _parameters_preserved(modules: list[Any]) -> Iterator[None]:
             parameter.grad = grad
 
 
-def _copy_buffers(modules: list[Any]) -> None:
-    """Let the run update copies of the running statistics."""
-    copies: dict[int, Any] = {}
-    for module in modules:
-        for name, buffer in list(module._buffers.items()):
-            if buffer is not None:
-                module._buffers[name] = copies.setdefault(id(buffer), buffer.clone())
+@contextmanager
+def _buffers_copied(modules: list[Any]) -> Iterator[None]:
+    """Let the run update copies of the running statistics, and of tensors kept in plain attributes."""
+    holders = [holder for module in modules for holder in (module._buffers, vars(module))]
+    saved = [(holder, name, value) for holder in holders for name, value in holder.items() if torch.is_tensor(value)]
+    copies = {id(tensor): tensor.clone() for _, _, tensor in saved}
+    try:
+        for holder, name, tensor in saved:
+            holder[name] = copies[id(tensor)]
+        yield
+    finally:
+        for holder, name, tensor in saved:
+            holder[name] = tensor
 
 
 class _Deliver(torch.autograd.Function):
