@@ -2,6 +2,6 @@
 
 from weightport.recipes.ops import Op
 from weightport.recipes.plan import Plan
-from weightport.recipes.recipe import Recipe, RecipeLike, as_recipe
+from weightport.recipes.recipe import Recipe, RecipeLike, apply_ops, as_recipe
 
-__all__ = ["Op", "Plan", "Recipe", "RecipeLike", "as_recipe"]
+__all__ = ["Op", "Plan", "Recipe", "RecipeLike", "apply_ops", "as_recipe"]

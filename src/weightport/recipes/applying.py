@@ -16,7 +16,7 @@ from weightport.recipes.record import KEPT, Edit, Memo, Table, Undo
 from weightport.recipes.renaming import restored
 from weightport.recipes.rules import Rule
 from weightport.recipes.stages import Stage
-from weightport.recipes.templates import MAX_NAME_LENGTH
+from weightport.recipes.templates import MAX_NAME_LENGTH, Template
 from weightport.tensors.casts import Overflow
 from weightport.tensors.tensor import Tensor
 
@@ -34,7 +34,7 @@ class Made:
 
 
 class Application:
-    """One stage at work on one source. `run` fills `made`, `dropped` and `unused`."""
+    """One stage at work on one source. `run` fills `made`, `dropped`, `unused` and `left`."""
 
     def __init__(
         self, stage: Stage, source: Mapping[str, Tensor], params: Params, overflow: Overflow, undo: Undo | None
@@ -43,12 +43,13 @@ class Application:
         self.made: dict[str, Made] = {}
         self.dropped: list[str] = []
         self.unused: list[str] = []
+        self.left: list[Template] = []
         self._edits: dict[str, list[Edit]] = {}
         self._twins: dict[str, str] = {}
         self._losing: set[int] = set()
         self._old_names: dict[str, str] = {}
         self._tensors = self._renamed(source)
-        self._left = set(self._tensors)
+        self._waiting = set(self._tensors)
         self.environment = Environment(params, self._tensors, overflow)
         recalled = ((name, undo.memos.get(name)) for name in self._tensors) if undo else ()
         self._memos = {name: memo for name, memo in recalled if memo is not None}
@@ -92,9 +93,12 @@ class Application:
                 bound = BoundRule(rule, self.environment, self._memos)
                 if not bound.is_active:
                     continue
-                contexts = bound.find(names, self._tensors if rule.action == "read" else self._left)
+                if rule.action == "leave":
+                    self.left += [template for member in bound.templates(rule.source) for template in member]
+                    continue
+                contexts = bound.find(names, self._tensors if rule.action == "read" else self._waiting)
             if rule.action != "read":
-                self._left.difference_update(name for context in contexts for (name,) in context.sources)
+                self._waiting.difference_update(name for context in contexts for (name,) in context.sources)
             matches.append((bound, contexts))
             if not contexts and not bound.is_optional:
                 idle.append(bound)
@@ -103,7 +107,7 @@ class Application:
     def _settle_rest(self, origin: str, may_leave: Callable[[str], bool], idle: list[BoundRule]) -> None:
         """Deal with what no rule took, and report it together with the rules that took nothing."""
         otherwise, stray = self.stage.spec.otherwise, []
-        for name in filter(self._left.__contains__, self._tensors) if self._left else ():
+        for name in filter(self._waiting.__contains__, self._tensors) if self._waiting else ():
             if otherwise == "keep":
                 self.made[name] = Made(self._tensors[name], (name,))
             elif otherwise == "drop" and not self.stage.inverted:
@@ -123,7 +127,7 @@ class Application:
 
     def _idle(self, bound: BoundRule, origin: str) -> str:
         rule = bound.rule
-        near = closest(rule.source.text, self._left or self._tensors)
+        near = closest(rule.source.text, self._waiting or self._tensors)
         conditions = f" where {' and '.join(condition.text for condition in rule.when)}" if rule.when else ""
         hint = f" The nearest name is {near!r}." if near else ""
         return (
@@ -148,7 +152,7 @@ class Application:
 
     def _apply(self, bound: BoundRule, contexts: list[Context]) -> None:
         rule = bound.rule
-        if rule.action == "drop" or (rule.action == "from" and rule.initializes):
+        if rule.action == "drop" or (rule.action == "from" and rule.pipeline.initializes):
             self._drop([name for context in contexts for (name,) in context.sources], rule.index)
         if self._twins:
             for context in contexts:
@@ -156,7 +160,7 @@ class Application:
         contexts = bound.run(contexts)
         if rule.action == "drop":
             return
-        names_of, fresh = bound.namer(), rule.initializes
+        names_of, fresh = bound.namer(), rule.pipeline.initializes
         for context in contexts:
             for name, tensor, sources in zip(names_of(context), context.tensors, context.sources, strict=True):
                 self._add(name, Made(tensor, () if fresh else sources, rule, context.memo))

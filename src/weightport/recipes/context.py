@@ -46,9 +46,9 @@ class Context:
     tensors: list[Tensor]
     sources: list[tuple[str, ...]]
     """For each tensor, the names that it is made from."""
-    outputs: int
-    """How many names the rule writes."""
     memo: Memo
+    outputs: int = 1
+    """How many tensors the running op must make."""
     step: int = 0
     """The position of the running op in the rule; `~position` while its inverse runs."""
 

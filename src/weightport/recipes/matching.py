@@ -5,24 +5,16 @@ from dataclasses import replace
 
 import msgspec
 
-from weightport.core.errors import RecipeError, WeightportError
-from weightport.core.limits import MAX_RANK, MAX_TENSORS
+from weightport.core.errors import RecipeError
 from weightport.recipes.context import TENSOR_FACTS, Context, Environment
 from weightport.recipes.expressions import Expression
-from weightport.recipes.ops import Op
 from weightport.recipes.ops.fresh import Extra
 from weightport.recipes.ops.groups import Stack
 from weightport.recipes.patterns import Pattern
+from weightport.recipes.pipelines import MisfitError, described
 from weightport.recipes.record import Memo, by_outline, outline_of
 from weightport.recipes.rules import Rule
 from weightport.recipes.templates import Captures, Template
-from weightport.tensors.tensor import Tensor
-
-_MAX_BYTES = 1 << 50
-
-
-class MisfitError(RecipeError):
-    """A tensor that an op cannot take."""
 
 
 class Names:
@@ -47,7 +39,6 @@ class BoundRule:
 
     def __init__(self, rule: Rule, environment: Environment, memos: Mapping[str, Memo]) -> None:
         self.rule, self._environment, self._memos = rule, environment, memos
-        self._outputs = len(rule.target.members) if rule.target else 1
         own = {*rule.source.captures, *(rule.target.captures if rule.target else ()), *TENSOR_FACTS}
         # What a condition asked about other tensors cannot be asked again of the result.
         conditions = [condition for condition in rule.when if not (rule.inverted and condition.reads_source)]
@@ -74,7 +65,7 @@ class BoundRule:
         self, members: list[list[Template]], names: Names, available: Collection[str]
     ) -> Iterator[tuple[str, Captures, int, int]]:
         tensors, memos, index = self._environment.tensors, self._memos, self.rule.index
-        takes_extras = not self.rule.ops and not self.rule.expect and not self._filters
+        takes_extras = not self.rule.pipeline.ops and not self.rule.expect and not self._filters
         seen = set()
         for member, spellings in enumerate(members):
             for spelling, template in enumerate(spellings):
@@ -120,18 +111,21 @@ class BoundRule:
             captures,
             [tensors[name] for name in names],
             [(name,) for name in names],
-            self._outputs,
             memo,
         )
 
     def _accepts(self, context: Context) -> bool:
         if not self.rule.inverted:
             return all(condition(context) for condition in self._filters)
-        if context.name in self._memos or self.rule.refusal or any(isinstance(op, Stack) for op in self.rule.ops):
+        if (
+            context.name in self._memos
+            or self.rule.refusal
+            or any(type(op) is Stack for op in self.rule.pipeline.stacks)
+        ):
             return True
         # The conditions are about the tensor that the inverse makes, so it has to be tried.
         try:
-            results = self._through_ops([replace(context, memo=Memo(self.rule.index))])
+            results = self.rule.pipeline.run([replace(context, memo=Memo(self.rule.index))])
         except MisfitError:
             return False
         return all(condition(result) for condition in self._filters for result in results)
@@ -141,7 +135,7 @@ class BoundRule:
             raise RecipeError(self.rule.refusal)
         if not self.rule.inverted:
             self._check_expectations(contexts)
-        contexts = self._through_ops(contexts)
+        contexts = self.rule.pipeline.run(contexts)
         if self.rule.inverted:
             self._check_expectations(contexts)
         return contexts
@@ -153,24 +147,6 @@ class BoundRule:
             for context in contexts:
                 if not condition(context):
                     raise _unexpected(condition, self.rule.when, context)
-
-    def _through_ops(self, contexts: list[Context]) -> list[Context]:
-        for step, op in zip(self.rule.steps, self.rule.ops, strict=True):
-            done: list[Context] = []
-            for context in op.gather(contexts):
-                context.step, before = step, context.tensors
-                try:
-                    done += op.transform(context)
-                except WeightportError:
-                    raise
-                except (ValueError, LookupError, TypeError, OverflowError) as error:
-                    raise _misfit(op, context, before, error) from error
-                if len(done) > MAX_TENSORS:
-                    raise RecipeError(f"`{op}` makes more than {MAX_TENSORS:,} tensors.")
-            contexts = done
-        for context in contexts if self.rule.ops else ():
-            _check_result(context)
-        return contexts
 
     def namer(self) -> Callable[[Context], list[str]]:
         """A function that gives the names to write for a match that went through the ops."""
@@ -194,31 +170,13 @@ class BoundRule:
         return names
 
 
-def _check_result(context: Context) -> None:
-    if len(context.tensors) != context.outputs:
-        raise RecipeError(f"the ops make {len(context.tensors)} tensors for {context.outputs} names.")
-    for tensor in context.tensors:
-        if len(tensor.shape) > MAX_RANK or not 0 <= tensor.nbytes <= _MAX_BYTES:
-            raise RecipeError(f"the ops give {context.name!r} the impossible shape {list(tensor.shape)}.")
-
-
-def _described(tensors: list[Tensor]) -> str:
-    return ", ".join(list(dict.fromkeys(f"{tensor.type} {list(tensor.shape)}" for tensor in tensors))[:4])
-
-
-def _misfit(op: Op, context: Context, tensors: list[Tensor], error: Exception) -> MisfitError:
-    reason = str(error).rstrip(".")
-    what = f"{context.name!r} ({_described(tensors)})" if tensors else "this rule"
-    return MisfitError(f"`{op}` does not fit {what}: {reason[:1].lower()}{reason[1:]}.")
-
-
 def _unexpected(condition: Expression, when: tuple[Expression, ...], context: Context) -> RecipeError:
     params = context.environment.params
     used = sorted(name for one in (condition, *when) for name in one.names if name in params)
     values = ", ".join(f"{name}={params(name)}" for name in dict.fromkeys(used))
     advice = f" That is with {values}; check it against the source." if used else ""
     return RecipeError(
-        f"{context.name!r} is {_described(context.tensors)}, but the rule expects {condition.text}.{advice}"
+        f"{context.name!r} is {described(context.tensors)}, but the rule expects {condition.text}.{advice}"
     )
 
 

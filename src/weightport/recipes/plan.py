@@ -10,6 +10,7 @@ from weightport.core.names import fold, printable
 from weightport.core.sizes import format_size
 from weightport.recipes.applying import Made
 from weightport.recipes.rules import Rule
+from weightport.recipes.templates import Template
 from weightport.tensors.checkpoint import Checkpoint
 from weightport.tensors.report import Report
 
@@ -29,6 +30,11 @@ class Plan:
     """What an inverse could not restore or had to assume, a sentence each."""
     guessed: Sequence[Rule]
     stages: Sequence[Mapping[str, Made]]
+    left: Sequence[Template]
+
+    def leaves(self, name: str) -> bool:
+        """Whether a `leave` rule says that the model keeps its own value for this name."""
+        return any(template.match(name) is not None for template in self.left)
 
     def require_accepted(self) -> None:
         if self.guessed:
@@ -47,7 +53,7 @@ class Plan:
         ops: list[str] = []
         for stage in reversed(self.stages):
             made = stage[name]
-            ops[:0] = made.rule.op_texts if made.rule else ()
+            ops[:0] = made.rule.pipeline.texts if made.rule else ()
             if not made.sources:
                 break
             name = made.sources[0]

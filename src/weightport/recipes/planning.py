@@ -15,6 +15,7 @@ from weightport.recipes.params import Config, Params, Settings
 from weightport.recipes.plan import Plan, ancestors
 from weightport.recipes.record import RECORD_KEY, Step, encode_steps, read_steps
 from weightport.recipes.stages import Stage
+from weightport.recipes.templates import Template
 from weightport.tensors.casts import Overflow
 from weightport.tensors.checkpoint import Checkpoint
 from weightport.tensors.extras import Extras
@@ -23,6 +24,7 @@ from weightport.tensors.tensor import Tensor
 
 CONVENTION_KEY = "weightport.convention"
 
+_KEEP = "keep"
 _LAYOUT_KEYS = (CONVENTION_KEY, "format")  # What these say of a source is not true of what a recipe makes of it.
 
 
@@ -48,6 +50,7 @@ class Planner:
         self._lossy: list[str] = []
         self._dropped: list[str] = []
         self._unused: list[str] = []
+        self._left: list[Template] = []
 
     def plan(self, stages: Sequence[Stage]) -> Plan:
         declared = {name: None for stage in stages for name in stage.params}
@@ -55,9 +58,9 @@ class Planner:
             raise RecipeError(f"{stages[0].document.origin} has no param {name!r}. {choices(name, declared)}")
         for stage in stages:
             self._apply(stage)
-        checkpoint = self._checkpoint()
+        checkpoint = self._checkpoint(lists=stages[-1].spec.lists and not stages[-1].inverted)
         guessed = [rule for stage in stages for rule in stage.rules if rule.guessed]
-        return Plan(checkpoint, self._report(checkpoint), self._params, self._lossy, guessed, self._stages)
+        return Plan(checkpoint, self._report(checkpoint), self._params, self._lossy, guessed, self._stages, self._left)
 
     def _apply(self, stage: Stage) -> None:
         undone = self._step_to_undo(stage)
@@ -72,6 +75,7 @@ class Planner:
         self._stages.append(application.made)
         self._tensors = {name: made.tensor for name, made in application.made.items()}
         self._params |= params.known
+        self._left += application.left
         self._lossy += application.environment.lossy
         self._record(application, undone)
 
@@ -83,6 +87,12 @@ class Planner:
                 f"{self._source.origin} has already been through {recipe}, and applying the same recipe twice would "
                 "scramble it. Use it as it is, or go back the other way (--inverse)."
             )
+        convention = stage.spec.convention
+        if step is None and not stage.inverted and convention in filter(None, map(self._metadata.get, _LAYOUT_KEYS)):
+            raise RecipeError(
+                f"{self._source.origin} is in the {convention} layout already, and {stage.name!r} would convert it a "
+                "second time. Use it as it is. A recipe that changes no layouts should say `convention: keep`."
+            )
         return step
 
     def _is_allowed_unused(self, name: str) -> bool:
@@ -91,9 +101,10 @@ class Planner:
     def _record(self, application: Application, undone: Step | None) -> None:
         stage = application.stage
         stated = dict(stage.spec.metadata)
-        if stage.spec.convention is not None:
-            stated[CONVENTION_KEY] = stage.spec.convention
-        replaced = {key: self._metadata.pop(key) for key in (*_LAYOUT_KEYS, *stated) if key in self._metadata}
+        if stage.spec.convention not in (None, _KEEP):
+            stated[CONVENTION_KEY] = str(stage.spec.convention)
+        stale = (*stated, *(() if stage.spec.convention == _KEEP else _LAYOUT_KEYS))
+        replaced = {key: self._metadata.pop(key) for key in stale if key in self._metadata}
         if undone is not None:
             self._steps.remove(undone)
             self._metadata |= undone.replaced
@@ -104,13 +115,13 @@ class Planner:
         if not stage.inverted:
             self._metadata |= stated
 
-    def _checkpoint(self) -> Checkpoint:
+    def _checkpoint(self, lists: bool) -> Checkpoint:
         tensors = {name: tensor for name, tensor in self._tensors.items() if type(tensor) is not Extra}
         extras = Extras({name: extra.value for name, extra in self._tensors.items() if type(extra) is Extra})
         self._metadata.pop(RECORD_KEY, None)
         if self._steps:
             self._metadata[RECORD_KEY] = encode_steps(self._steps)
-        paths = _paths(self._tensors, self._source.paths)
+        paths = _with_lists(self._tensors) if lists else _paths(self._tensors, self._source.paths)
         return replace(self._source, tensors=tensors, extras=extras, metadata=self._metadata, paths=paths)
 
     def _report(self, checkpoint: Checkpoint) -> Report:
@@ -145,5 +156,13 @@ def _paths(names: Collection[str], known: Mapping[str, trees.TreePath] | None) -
         return None
     return {
         name: tuple(keys.get(trees.name_of(path[: depth + 1]), key) for depth, key in enumerate(path))
+        for name, path in trees.split_names(names).items()
+    }
+
+
+def _with_lists(names: Collection[str]) -> dict[str, trees.TreePath]:
+    """Paths in which each segment that is a number is a position in a list."""
+    return {
+        name: tuple(trees.ListIndex(key) if re.fullmatch("0|[1-9][0-9]{0,8}", str(key)) else key for key in path)
         for name, path in trees.split_names(names).items()
     }

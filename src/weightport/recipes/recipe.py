@@ -20,6 +20,8 @@ from weightport.storage.files import explained
 from weightport.storage.locations import local_path
 from weightport.storage.publish import publish_bytes
 from weightport.tensors.casts import Overflow
+from weightport.tensors.checkpoint import Checkpoint
+from weightport.tensors.tensor import Tensor
 
 _BUILTIN = Path(__file__).with_name("builtin")
 
@@ -68,6 +70,13 @@ class Recipe:
     @property
     def description(self) -> str:
         return self.stages[0].spec.description
+
+    @property
+    def data(self) -> dict[str, Any]:
+        """What `from_data` takes."""
+        if len(self.stages) > 1:
+            raise RecipeError(f"{self!r} is a chain, which is no single mapping.")
+        return self.stages[0].data
 
     @property
     def text(self) -> str:
@@ -130,6 +139,15 @@ def as_recipe(value: RecipeLike) -> Recipe:
     if isinstance(value, Sequence) and value and not isinstance(value, bytes):
         return Recipe(tuple(stage for item in value for stage in as_recipe(item).stages))
     raise RecipeError(f"{value!r} is not a recipe. Give a name, a path, a Recipe, a mapping or a list of those.")
+
+
+def apply_ops(ops: Sequence[Any], tensors: Sequence[Tensor], outputs: int = 1) -> list[Tensor]:
+    """What ops, written as in a rule, make of a group of tensors."""
+    source = {f"input {position}": tensor for position, tensor in enumerate(tensors)}
+    targets = [f"output {position}" for position in range(outputs)]
+    recipe = Recipe.from_data({"rules": [{"from": list(source), "to": targets, "ops": list(ops)}]})
+    result = recipe.plan(Checkpoint(source)).checkpoint
+    return [result[name] for name in targets]
 
 
 def builtin_recipes() -> dict[str, Path]:

@@ -1,8 +1,7 @@
 """A rule, checked as far as it can be without a source, and its inverse."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from weightport.core.dtypes import dtype_of
@@ -10,13 +9,13 @@ from weightport.core.errors import RecipeError
 from weightport.recipes.context import TENSOR_FACTS
 from weightport.recipes.expressions import Expression, parse_expression
 from weightport.recipes.messages import choices
-from weightport.recipes.ops import Op, parse_op
 from weightport.recipes.ops.fresh import Init
-from weightport.recipes.ops.groups import Stack, Tie, Unstack
+from weightport.recipes.ops.groups import Stack, Tie
 from weightport.recipes.patterns import Pattern, captures_of
+from weightport.recipes.pipelines import Pipeline
 from weightport.recipes.spec import Conditions, RuleSpec, Value
 
-Action = Literal["from", "read", "drop", "make"]
+Action = Literal["from", "read", "drop", "leave", "make"]
 
 _NOTHING = Pattern("", ())
 
@@ -31,15 +30,13 @@ class Rule:
     source: Pattern
     target: Pattern | None
     """None keeps each name."""
-    ops: tuple[Op, ...] = ()
-    stated_inverse: tuple[Op, ...] | None = None
+    pipeline: Pipeline = field(default_factory=Pipeline)
+    stated_inverse: Pipeline | None = None
     when: tuple[Expression, ...] = ()
     expect: tuple[Expression, ...] = ()
     same_as: Pattern | None = None
     optional: bool = False
     guessed: bool = False
-    steps: tuple[int, ...] = ()
-    """Where each op keeps its note in the record."""
     inverted: bool = False
     refusal: str | None = None
     """Why this inverse cannot run, for a rule that may never have to."""
@@ -48,24 +45,24 @@ class Rule:
     def parse(cls, spec: RuleSpec, params: Collection[str], where: str, index: int, guessed: bool) -> "Rule":
         action, source = _action(spec, params)
         target = None if spec.to is None else Pattern.parse(spec.to, params)
-        ops = _fitted([parse_op(op) for op in spec.ops], source, target)
+        pipeline = Pipeline.parse(spec.ops, source, target)
         stated = None
         if spec.inverse is not None:
-            stated = _fitted([parse_op(op) for op in spec.inverse], target or source, target and source)
+            # Numbered after the written ops, so that these find no notes that were meant for others.
+            stated = Pipeline.parse(spec.inverse, target or source, target and source, first_step=len(pipeline.ops))
         rule = cls(
             where,
             index,
             action,
             source,
             target,
-            ops,
+            pipeline,
             stated_inverse=stated,
             when=tuple(_conditions(spec.when)),
             expect=tuple(_conditions(spec.expect)),
             same_as=None if spec.same_as is None else Pattern.parse(spec.same_as, params),
             optional=spec.optional,
             guessed=guessed,
-            steps=tuple(range(len(ops))),
         )
         rule._check_names(params)
         return rule
@@ -79,56 +76,42 @@ class Rule:
                 raise RecipeError(
                     f"a condition uses the unknown {name!r}. {choices(name, [*known, *params, *TENSOR_FACTS])}"
                 )
-        for op in self.ops:
-            if isinstance(op, Stack | Unstack) and op.over:
-                if (op.over in known) != isinstance(op, Stack) or not self.target:
-                    raise RecipeError(f"for `{op}`, {{{op.over}}} must be on one side of the rule, and only there.")
-                known ^= {op.over}
+        for op in self.pipeline.stacks:
+            if (op.over in known) != isinstance(op, Stack) or not self.target:
+                raise RecipeError(f"for `{op}`, {{{op.over}}} must be on one side of the rule, and only there.")
+            known ^= {str(op.over)}
         for pattern in filter(None, (self.target, self.same_as)):
             for name in pattern.captures - known:
                 raise RecipeError(f"{{{name}}} in {pattern.text!r} has no value. {choices(name, [*known, *params])}")
-        if self.action == "make" and not self.initializes:
+        if self.action == "make" and not self.pipeline.initializes:
             raise RecipeError("a rule needs `from`, `read` or `drop`, unless its op is `init`.")
-        if any(isinstance(op, Init) and op.makes_extra for op in self.ops) and len(self.ops) > 1 + (Tie() in self.ops):
-            raise RecipeError("an empty subtree or a plain value takes no other ops.")
-
-    @property
-    def initializes(self) -> bool:
-        return any(isinstance(op, Init) for op in self.ops)
+        if Init("empty") in (ops := self.pipeline.ops) and any(op not in (Init("empty"), Tie()) for op in ops):
+            raise RecipeError("an empty subtree takes no other ops.")
 
     @property
     def stacked(self) -> frozenset[str]:
         """The captures that are stacked or unstacked over."""
-        return frozenset(op.over for op in self.ops if isinstance(op, Stack | Unstack) and op.over)
+        return frozenset(str(op.over) for op in self.pipeline.stacks)
 
     @property
     def integers(self) -> frozenset[str]:
         return self.source.integers | (self.target or _NOTHING).integers | self.stacked
 
-    @cached_property
-    def op_texts(self) -> tuple[str, ...]:
-        return tuple(map(str, self.ops))
-
     def inverse(self) -> "Rule":
         """The rule that undoes this one; what a rule derived or initialized is dropped again."""
         source, target = (self.target, self.source) if self.target else (self.source, None)
-        if self.action != "from" or self.initializes:
+        if self.action != "from" or self.pipeline.initializes:
             return Rule(self.where, self.index, "drop", source, None, optional=True, inverted=True)
         rule = replace(self, source=source, target=target, inverted=True)
-        if self.stated_inverse is not None:
-            # Past the written ops, so that these find no notes that were meant for others.
-            steps = tuple(range(len(self.ops), len(self.ops) + len(self.stated_inverse)))
-            return replace(rule, ops=self.stated_inverse, steps=steps)
         try:
-            ops = tuple(op.inverse() for op in reversed(self.ops))
+            return replace(rule, pipeline=self.stated_inverse or self.pipeline.inverse())
         except RecipeError as error:
             return replace(rule, refusal=str(error))
-        return replace(rule, ops=ops, steps=tuple(~step for step in reversed(self.steps)))
 
     def __str__(self) -> str:
-        if self.action == "drop":
-            return f"{self.where}: drop {self.source}"
-        ops = f" ({', '.join(self.op_texts)})" if self.ops else ""
+        if self.action in ("drop", "leave"):
+            return f"{self.where}: {self.action} {self.source}"
+        ops = f" ({', '.join(self.pipeline.texts)})" if self.pipeline.ops else ""
         return f"{self.where}: {self.source} -> {self.target or self.source}{ops}"
 
     def __repr__(self) -> str:
@@ -136,42 +119,23 @@ class Rule:
 
 
 def _action(spec: RuleSpec, params: Collection[str]) -> tuple[Action, Pattern]:
-    given: dict[Action, str | list[str] | None] = {"from": spec.source, "read": spec.read, "drop": spec.drop}
+    given: dict[Action, str | list[str] | None] = {
+        "from": spec.source,
+        "read": spec.read,
+        "drop": spec.drop,
+        "leave": spec.leave,
+    }
     found = [(action, Pattern.parse(names, params)) for action, names in given.items() if names is not None]
     if len(found) > 1:
-        raise RecipeError("a rule has only one of `from`, `read` and `drop`.")
+        raise RecipeError("a rule has only one of `from`, `read`, `drop` and `leave`.")
     action, source = found[0] if found else ("make", _NOTHING)
-    if action == "drop" and (spec.to is not None or spec.ops or spec.inverse):
-        raise RecipeError("a `drop` rule has no `to`, `ops` or `inverse`.")
+    if action in ("drop", "leave") and (spec.to is not None or spec.ops or spec.inverse):
+        raise RecipeError(f"a `{action}` rule has no `to`, `ops` or `inverse`.")
     if action != "drop" and spec.same_as is not None:
         raise RecipeError("`same_as` belongs in a `drop` rule.")
     if action in ("read", "make") and spec.to is None:
         raise RecipeError("a rule needs `from` or `drop`, or else `to` for the name that it makes.")
     return action, source
-
-
-def _fitted(ops: list[Op], source: Pattern, target: Pattern | None) -> tuple[Op, ...]:
-    """The ops with what the patterns imply: the capture to stack over, and a tie."""
-    if target:
-        _name_capture(ops, Stack, source.captures - target.captures)
-        _name_capture(ops, Unstack, target.captures - source.captures)
-    count, outputs = (len(source.members), len(target.members)) if target else (1, 1)
-    for op in ops:
-        count = op.count(count, outputs)
-    if count == 1 < outputs:
-        return (*ops, Tie())
-    if count not in (0, outputs):
-        raise RecipeError(
-            f"the rule has {count} tensors for {outputs} name{'s' * (outputs > 1)} in `to`. "
-            "Join them with concat, stack or sum, or give each a name."
-        )
-    return tuple(ops)
-
-
-def _name_capture(ops: list[Op], kind: type[Stack | Unstack], one_sided: frozenset[str]) -> None:
-    found = [(position, op) for position, op in enumerate(ops) if isinstance(op, kind)]
-    if len(found) == len(one_sided) == 1 and found[0][1].over is None:
-        ops[found[0][0]] = replace(found[0][1], over=min(one_sided))
 
 
 def _conditions(written: Conditions) -> Iterator[Expression]:

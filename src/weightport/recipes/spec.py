@@ -30,6 +30,7 @@ class RuleSpec(Struct, frozen=True, forbid_unknown_fields=True):
     source: Names | None = field(default=None, name="from")
     read: Names | None = None
     drop: Names | None = None
+    leave: Names | None = None
     to: Names | None = None
     ops: Ops = []
     inverse: Ops | None = None
@@ -54,4 +55,5 @@ class RecipeSpec(Struct, frozen=True, forbid_unknown_fields=True):
     rules: list[RuleSpec] = []
     otherwise: Literal["error", "keep", "drop"] = "error"
     convention: str | None = None
+    lists: bool = False
     metadata: dict[str, str] = {}

@@ -49,6 +49,16 @@ class Stage:
         }
 
     @property
+    def data(self) -> dict[str, Any]:
+        """The document as it now stands: with its direction, and a mark on just the rules that are still guesses."""
+        data = {key: value for key, value in self.document.data.items() if key != "inverse"}
+        rules = [{key: value for key, value in rule.items() if key != "guessed"} for rule in data.get("rules", ())]
+        for rule, written in zip(self.rules, rules, strict=True):
+            if rule.guessed:
+                written["guessed"] = guess_mark(written)
+        return {**({"inverse": True} if self.inverted else {}), **data, "rules": rules}
+
+    @property
     def renaming(self) -> Renaming:
         return Renaming.parse(self.spec.strip, self.spec.replace)
 
@@ -63,7 +73,7 @@ class Stage:
     def running_rules(self) -> list[Rule]:
         if not self.inverted:
             return list(self.rules)
-        return [rule.inverse() for rule in self.rules if rule.action != "drop"]
+        return [rule.inverse() for rule in self.rules if rule.action not in ("drop", "leave")]
 
     def inverse(self) -> "Stage":
         stage = replace(self, inverted=not self.inverted)

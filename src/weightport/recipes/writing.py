@@ -11,33 +11,32 @@ from weightport.core.errors import RecipeError
 from weightport.core.names import printable
 from weightport.recipes.ops import OPS, Op
 from weightport.recipes.spec import VERSION
-from weightport.recipes.stages import Stage, guess_mark
+from weightport.recipes.stages import Stage
 
 
 def stage_text(stage: Stage) -> str:
-    text = stage.document.text or _fresh_text(stage)
-    stale = [index for index, rule in enumerate(stage.spec.rules) if rule.guessed and not stage.rules[index].guessed]
-    if stage.inverted == stage.spec.inverse and not (stale and stage.document.text):
+    text = stage.document.text
+    if text is None:
+        return _fresh_text(stage.data)
+    stale = [rule.index for rule in stage.rules if stage.spec.rules[rule.index].guessed and not rule.guessed]
+    if stage.inverted == stage.spec.inverse and not stale:
         return text if text.endswith("\n") else f"{text}\n"
     tree = _yaml().load(text)
     if stage.inverted != stage.spec.inverse:
         tree.insert(int("version" in tree), "inverse", stage.inverted)
-    for index in stale if stage.document.text else ():
+    for index in stale:
         tree["rules"][index]["guessed"] = False  # Deleting the key would take the comments after it along.
     return _dumped(tree)
 
 
-def _fresh_text(stage: Stage) -> str:
-    data = stage.document.data
+def _fresh_text(data: dict[str, Any]) -> str:
     head = {key: value for key, value in data.items() if key not in ("rules", "otherwise", "comment")}
-    text = _commented(stage.spec.comment, "") + _dumped(CommentedMap({"version": VERSION, **_styled(head)}))
-    if stage.rules:
+    text = _commented(data.get("comment", ""), "") + _dumped(_styled({"version": VERSION, **head}))
+    if data["rules"]:
         text += "rules:\n"
-    for rule, written in zip(stage.rules, data.get("rules", ()), strict=True):
-        keys = {key: value for key, value in written.items() if key not in ("comment", "guessed")}
-        if rule.guessed:
-            keys["guessed"] = guess_mark(written)
-        text += _commented(written.get("comment", ""), "  ") + _dumped([_styled(keys)])
+    for rule in data["rules"]:
+        keys = {key: value for key, value in rule.items() if key != "comment"}
+        text += _commented(rule.get("comment", ""), "  ") + _dumped([_styled(keys)])
     return text + (f"otherwise: {data['otherwise']}\n" if "otherwise" in data else "")
 
 
@@ -57,7 +56,7 @@ def _styled(value: Any, depth: int = 0) -> Any:
         inline = depth > 2
     elif isinstance(value, list | tuple):
         styled = CommentedSeq(_styled(child, depth + 1) for child in value)
-        inline = depth > 1 or all(isinstance(child, str) and "{" not in child for child in styled)
+        inline = depth > 1 or all(isinstance(child, str) and "{" not in child for child in value)
     else:
         return value
     if inline:

@@ -1,6 +1,6 @@
 version: 1
 description: BERT from transformers to FlaxBERT, with a kernel for each attention head.
-convention: flax
+convention: linen
 params:
   heads: {config: num_attention_heads, type: int, help: the number of attention heads}
 rules:

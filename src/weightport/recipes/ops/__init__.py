@@ -28,9 +28,11 @@ def parse_op(written: Any) -> Op:
     if not isinstance(arguments, dict):
         arguments = {} if arguments is None else {known[0] if known else repr(arguments): arguments}
     for argument in arguments:
-        if argument not in known:
+        if argument not in (*known, "only"):
             raise RecipeError(f"`{name}` has no argument {argument!r}. {choices(argument, known)}")
     try:
-        return msgspec.convert(arguments, OPS[name])
+        op = msgspec.convert(arguments, OPS[name])
+        only = msgspec.convert(arguments.get("only"), int | list[int] | None)
     except msgspec.ValidationError as error:
         raise RecipeError(f"in `{name}`: {str(error).replace('$.', '').rstrip('.')}.") from error
+    return op if only is None else groups.Only(op, [only] if isinstance(only, int) else only)

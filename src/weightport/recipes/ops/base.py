@@ -75,14 +75,17 @@ class Op:
         """`function(array)` of a whole tensor, run when the result is read."""
         return Computed(function, [tensor], tensor.shape if shape is None else shape, tensor.type)
 
+    def arguments(self) -> dict[str, Any]:
+        """Those that differ from their defaults."""
+        own = fields(self) if is_dataclass(self) else ()
+        return {one.name: value for one in own if (value := getattr(self, one.name)) not in (one.default, {})}
+
     def written(self) -> str | dict[str, Any]:
         """The op as a recipe states it."""
-        own = fields(self) if is_dataclass(self) else ()
-        given = {f.name: value for f in own if (value := getattr(self, f.name)) not in (f.default, {})}
-        name = self.name or type(self).__name__
-        if not given:
-            return name
-        return {name: given[own[0].name] if list(given) == [own[0].name] else given}
+        name, arguments = self.name or type(self).__name__, self.arguments()
+        if len(arguments) == 1 and (first := fields(self)[0].name) in arguments:  # type: ignore[arg-type]
+            return {name: arguments[first]}
+        return {name: arguments} if arguments else name
 
     def __str__(self) -> str:
         written = self.written()

@@ -10,7 +10,6 @@ from weightport.core.dtypes import DTYPES
 from weightport.recipes.context import Context
 from weightport.recipes.ops.base import Integer, Op
 from weightport.recipes.ops.values import dtype_named
-from weightport.recipes.spec import Value
 from weightport.storage.checksums import xxh3
 from weightport.tensors import derived
 from weightport.tensors.casts import cast
@@ -33,29 +32,24 @@ class Extra(Tensor):
 @Op.register
 @dataclass(frozen=True)
 class Init(Op):
-    """Make zeros, ones, seeded normal values, an empty subtree or a plain `value`.
+    """Make zeros, ones, seeded normal values or an empty subtree.
 
     Shape and dtype default to those of the tensor that the rule reads.
     """
 
     name = "init"
-    kind: Literal["zeros", "ones", "normal", "empty", "value"] = "value"
+    kind: Literal["zeros", "ones", "normal", "empty"]
     shape: list[Integer] | None = None
     dtype: str | None = None
     std: float | str = 1.0
     seed: Integer = 0
-    value: Value = None
 
     def count(self, inputs: int, outputs: int) -> int:
         return 1
 
-    @property
-    def makes_extra(self) -> bool:
-        return self.kind in ("empty", "value")
-
     def apply_group(self, tensors: list[Tensor], context: Context) -> list[Tensor]:
-        if self.makes_extra:
-            return [Extra({} if self.kind == "empty" else self.value)]
+        if self.kind == "empty":
+            return [Extra({})]
         if self.shape is None and not tensors:
             raise ValueError("it needs a shape, or a tensor to `read` one from")
         shape = tensors[0].shape if self.shape is None else tuple(map(context.integer, self.shape))

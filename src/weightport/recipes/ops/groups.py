@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from typing import Annotated, Any
 
 import msgspec
 
@@ -10,6 +11,7 @@ from weightport.core.limits import MAX_TENSORS
 from weightport.recipes.context import Context
 from weightport.recipes.ops.base import Integer, Op, along, axis_of
 from weightport.recipes.ops.checked import agreed
+from weightport.recipes.patterns import MAX_SPELLINGS
 from weightport.tensors import derived
 from weightport.tensors.tensor import Tensor
 
@@ -50,14 +52,18 @@ class Concat(Op):
 @Op.register
 @dataclass(frozen=True)
 class Split(Op):
-    """Cut an axis into one part for each name in `to`: equal parts, or of these `sizes`, one of which may be -1."""
+    """Cut an axis into one part for each name in `to`: equal parts, or of these `sizes`, one of which may be -1.
+
+    `parts` gives the number of equal parts where they are joined again before they are named.
+    """
 
     name = "split"
     axis: int = 0
     sizes: list[Integer] | None = None
+    parts: Annotated[int, msgspec.Meta(ge=1, le=MAX_SPELLINGS)] | None = None
 
     def count(self, inputs: int, outputs: int) -> int:
-        return outputs if self.sizes is None else len(self.sizes)
+        return len(self.sizes) if self.sizes else self.parts or outputs
 
     def apply_group(self, tensors: list[Tensor], context: Context) -> list[Tensor]:
         tensor = _only(tensors)
@@ -183,6 +189,55 @@ class Unstack(Op):
 
     def inverse(self) -> Op:
         return Stack(self.axis, self.over, ragged=bool(self.over))
+
+
+@Op.register
+@dataclass(frozen=True)
+class Reorder(Op):
+    """Put the tensors of a group in this order, counting from 0."""
+
+    name = "reorder"
+    order: list[int]
+
+    def count(self, inputs: int, outputs: int) -> int:
+        if sorted(self.order) != list(range(inputs)):
+            raise RecipeError(f"`{self}` must name each of the {inputs} tensors once, counting from 0.")
+        return inputs
+
+    def apply_group(self, tensors: list[Tensor], context: Context) -> list[Tensor]:
+        context.sources = [context.sources[position] for position in self.order]
+        return [tensors[position] for position in self.order]
+
+    def inverse(self) -> Op:
+        return Reorder(sorted(range(len(self.order)), key=self.order.__getitem__))
+
+
+@dataclass(frozen=True)
+class Only(Op):
+    """An op on some tensors of a group, counting from 0. A recipe writes it as that op's argument `only`."""
+
+    op: Op
+    members: list[int]
+
+    def count(self, inputs: int, outputs: int) -> int:
+        chosen = len(self.members)
+        if getattr(self.op, "over", None) or isinstance(self.op, Stack) or self.op.count(chosen, 0) != chosen:
+            raise RecipeError(f"`{self.op.name}` joins or parts tensors, so it cannot have `only`.")
+        if len(set(self.members).intersection(range(inputs))) != chosen or not chosen:
+            raise RecipeError(f"in `{self}`, `only` must list some of the {inputs} tensors, counting from 0.")
+        return inputs
+
+    def apply_group(self, tensors: list[Tensor], context: Context) -> list[Tensor]:
+        chosen = [tensors[member] for member in self.members]
+        part = replace(context, tensors=chosen, sources=[context.sources[member] for member in self.members])
+        changed = dict(zip(self.members, self.op.apply_group(chosen, part), strict=True))
+        return [changed.get(member, tensor) for member, tensor in enumerate(tensors)]
+
+    def inverse(self) -> Op:
+        return Only(self.op.inverse(), self.members)
+
+    def written(self) -> dict[str, Any]:
+        return {self.op.name: {**self.op.arguments(), "only": self.members}}
 
 
 @dataclass(frozen=True)
