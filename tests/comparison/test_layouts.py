@@ -30,7 +30,9 @@ def test_finds_a_rearrangement(shape, pattern, sizes):
     target = rearrange(source, pattern, **sizes)
     found = align(source, target)
     assert found.error == 0
-    assert np.array_equal(found.layout.undo(target), source)
+    restored = np.zeros_like(source)
+    found.layout.put(target, into=restored)
+    assert np.array_equal(restored, source)
 
 
 @pytest.mark.parametrize(

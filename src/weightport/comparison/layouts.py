@@ -24,7 +24,7 @@ Shape = tuple[int, ...]
 
 _SAMPLES = 96
 _MOST_AXES = 6
-_MOST_OFFSETS = 64
+_MOST_OFFSETS = 128
 _MOST_HEADS = 128
 _HEAD_SIZES = range(4, 513, 2)
 
@@ -75,13 +75,9 @@ class Layout:
             moved = moved.reshape(-1, *self.pairs).swapaxes(1, 2)
         return moved.reshape(self.target)
 
-    def undo(self, array: np.ndarray) -> np.ndarray:
-        """Lay an array of the target's shape out like the source, or like the source's window."""
-        if self.pairs:
-            array = array.reshape(-1, *self.pairs[::-1]).swapaxes(1, 2)
-        moved = array.reshape([self.split[axis] for axis in self.axes]).transpose(np.argsort(self.axes))
-        axis = self.window.axis if self.window else None
-        return moved.reshape([-1 if index == axis else size for index, size in enumerate(self.source)])
+    def put(self, values: np.ndarray, into: np.ndarray) -> None:
+        """The inverse of `apply`: write an array of the target's shape to its places in one of the source's."""
+        into.reshape(-1)[self.locate(np.arange(values.size))] = values.reshape(-1)
 
     def locate(self, positions: np.ndarray) -> np.ndarray:
         """The flat positions in the source that the given flat positions of the target come from."""
@@ -139,7 +135,7 @@ def layouts(source: Shape, target: Shape) -> tuple[Layout, ...]:
     if not 0 < math.prod(target) <= math.prod(source):
         return ()
     found = []
-    for window, part in _windows(source, math.prod(target)):
+    for window, part in _parts(source, math.prod(target)):
         for split, axes in _transpositions(part, target):
             found.append(Layout(source, target, window, split, axes))
     rotary = [
@@ -156,25 +152,26 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // factor for factor in small)})
 
 
-def _windows(shape: Shape, size: int) -> Iterator[tuple[Window | None, Shape]]:
+def windows(length: int, width: int, *, grouped: bool, axis: int = 0) -> Iterator[Window]:
+    """The places where a part `width` wide may lie along an axis: in one piece, or with a piece in each group."""
+    for groups in divisors(math.gcd(width, length)) if grouped else [1]:
+        room, piece = length // groups, width // groups
+        starts = range(0, room - piece + 1, math.gcd(room, piece))
+        if groups <= _MOST_HEADS:
+            likely = starts if len(starts) <= _MOST_OFFSETS else [0, room - piece]
+            yield from (Window(axis, start, start + piece, groups) for start in likely)
+
+
+def _parts(shape: Shape, size: int) -> Iterator[tuple[Window | None, Shape]]:
     """The parts of an array that have `size` elements, each with its shape."""
     if size == math.prod(shape):
         yield None, shape
         return
     for axis in reversed(range(len(shape))):
         width, left_over = divmod(shape[axis] * size, math.prod(shape))
-        if left_over:
-            continue
-        part = (*shape[:axis], width, *shape[axis + 1 :])
-        groupings = divisors(math.gcd(width, shape[axis])) if axis == len(shape) - 1 else [1]
-        for groups in (count for count in groupings if count <= _MOST_HEADS):
-            for start in _offsets(shape[axis] // groups, width // groups):
-                yield Window(axis, start, start + width // groups, groups), part
-
-
-def _offsets(length: int, width: int) -> list[int]:
-    starts = range(0, length - width + 1, math.gcd(length, width))
-    return list(starts) if len(starts) <= _MOST_OFFSETS else [0, length - width]
+        if not left_over:
+            for window in windows(shape[axis], width, grouped=axis == len(shape) - 1, axis=axis):
+                yield window, (*shape[:axis], width, *shape[axis + 1 :])
 
 
 @lru_cache(maxsize=1024)

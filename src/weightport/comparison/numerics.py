@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import numpy as np
+
+from weightport.core.dtypes import dtype_of
 
 UNRELATED = 1.0
 """The error given to arrays that can't be laid over each other, and to integers that differ."""
@@ -15,10 +18,16 @@ RELATED = 0.5
 _NEVER = -1e8
 _SPACING = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
 SINGLE = 2.0**-23
+HALF_PRECISIONS = tuple(_SPACING)
 
 
-def is_float(array: np.ndarray) -> bool:
-    return array.dtype.kind == "f" or "float" in array.dtype.name
+def is_float(array: Any) -> bool:
+    return _is_float(array.dtype)
+
+
+@cache
+def _is_float(dtype: np.dtype[Any]) -> bool:
+    return "float" in dtype.name
 
 
 def spacing(dtype: np.dtype[Any]) -> float:
@@ -50,3 +59,9 @@ def relative_error(first: np.ndarray, second: np.ndarray) -> float:
 def _without_masks(first: np.ndarray, second: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     agreed = ((first < _NEVER) & (second < _NEVER)) | (np.isinf(first) & (first == second))
     return first[~agreed], second[~agreed]
+
+
+def rounded(array: np.ndarray, dtype: str) -> np.ndarray:
+    """The float32 values that are left after a round trip through a half-precision dtype."""
+    with np.errstate(all="ignore"):
+        return single(array.astype(dtype_of(dtype).numpy))

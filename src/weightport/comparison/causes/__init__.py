@@ -1,0 +1,52 @@
+"""Why a step diverges. A cause is a function from a `Scene` to a `Finding`, or to None unless the numbers confirm it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from weightport.comparison.causes import activations, attention, layers, norms, values, weights
+from weightport.comparison.causes.findings import Cause, Fault, Finding
+from weightport.comparison.scene import Scene
+
+__all__ = ["CAUSES", "Cause", "Fault", "Finding", "diagnose"]
+
+Test = Callable[[Scene], Finding | None]
+
+# From the most specific evidence to the least. Causes in one row compete: the best fit wins, and a tie names none.
+CAUSES: tuple[tuple[Test, ...], ...] = (
+    (norms.epsilon, norms.gain_offset, norms.swapped_vectors, norms.statistics),
+    (activations.variant, activations.swapped_gate),
+    (
+        attention.scale,
+        attention.mask,
+        attention.rope_pairing,
+        attention.rope_base,
+        attention.rope_extent,
+        attention.swapped_projections,
+        attention.heads,
+        attention.rounded_softmax,
+    ),
+    (weights.rounded_weight,),
+    (weights.swapped,),
+    (layers.matrix_layout, layers.kernel_layout),
+    (weights.never_loaded,),
+    (layers.geometry,),
+    (values.dropout,),
+    (values.rounded_values,),
+    (values.missing_term,),
+    (values.factor,),
+    (values.extra_activation,),
+    (values.order,),
+)
+
+
+def diagnose(scenes: Sequence[Scene]) -> tuple[Scene, Finding] | None:
+    """The best confirmed cause, and the scene that confirms it."""
+    for rivals in CAUSES:
+        for scene in scenes:
+            findings = sorted(filter(None, (test(scene) for test in rivals)), key=lambda finding: finding.residual)
+            if findings:
+                best = findings[0]
+                is_tied = any(other.kind != best.kind and other.residual < 1.3 * best.residual for other in findings)
+                return None if is_tied else (scene, best)
+    return None

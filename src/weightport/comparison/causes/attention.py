@@ -1,0 +1,204 @@
+"""Faults in attention: its scale, its mask, its rotary positions, and which projection plays which part."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+
+from weightport.comparison.causes.findings import Finding
+from weightport.comparison.numerics import HALF_PRECISIONS, is_float, single
+from weightport.comparison.replay import attention_search as search
+from weightport.comparison.replay.attention import Attention, Rope
+from weightport.comparison.runs import Use
+from weightport.comparison.scene import Scene
+
+_ROLES = ("query", "key", "value")
+_HIDING = -5000  # The mildest mask in use adds -10000.
+
+
+def scale(scene: Scene) -> Finding | None:
+    if not (base := scene.attention):
+        return None
+    size = base.head_size
+    names = {1.0: "1 (no scale)", size**-0.5: f"1/sqrt({size})", 1 / size: f"1/{size}", size**0.5: f"sqrt({size})"}
+    names.setdefault((size * base.heads) ** -0.5, f"1/sqrt({size * base.heads})")
+    best = base
+    for spread in (32, 1.5, 1.05, 1.005, 1.0005):
+        around = (replace(base, scale=best.scale * factor) for factor in np.geomspace(1 / spread, spread, 21).tolist())
+        best = scene.port.best(around) or base
+    usual = scene.port.best(replace(base, scale=value) for value in names)
+    best = usual if usual and scene.port.residual(usual) <= 1.5 * scene.port.residual(best) else best
+    if not (confirmed := scene.confirm(base, [best])):
+        return None
+    ours, theirs = (names.get(form.scale, f"{form.scale:.3g}") for form in (best, base))
+    text = f"Wrong attention scale: the port multiplies the logits by {ours} and the reference by {theirs}."
+    return Finding("attention_scale", f"{text} Scale the queries as the reference does.", confirmed[1])
+
+
+def mask(scene: Scene) -> Finding | None:
+    if not (base := scene.attention):
+        return None
+    step, shared = scene.port_as_stored, len(scene.reference.sources)
+    misread = [replace(one, meaning=meaning) for one in base.masks for meaning in ("keep", "hide", "add")]
+    own = search.masks(step, base, range(shared, len(step.sources)))
+    kept = [*search.mask_sets(base.masks), *search.mask_sets(list(own)), *((one,) for one in misread)]
+    sights = dict.fromkeys((base.sees, search.UNLIMITED, search.CAUSAL, (0, None), (None, -1), (None, 1), (-1, None)))
+    variants = (replace(base, masks=masks, sees=sees) for masks, sees in product(kept, sights))
+    step = replace(step, sources=[*scene.port.sources, *step.sources[shared:]])
+    if not (confirmed := scene.confirm(base, variants, step)):
+        return None
+    variant, residual = confirmed
+    rows = step.rows(base.table)
+    before, after = base.addends(scene.reference, rows), variant.addends(step, rows)
+    hidden, hides = before < _HIDING, after < _HIDING
+    if np.array_equal(hidden, hides):
+        text = "The bias on the attention logits is missing or differs. Add the same position bias as the reference."
+        return Finding("attention_bias", text, residual)
+    problems = {
+        "the port hides nothing, while the reference " + _hiding(base): not hides.any(),
+        "the reference hides nothing, while the port " + _hiding(variant): not hidden.any(),
+        "the port hides exactly what it should see": np.array_equal(hidden, ~hides),
+        "the port sees tokens that the reference hides": not (hides & ~hidden).any(),
+        "the port hides other tokens than the reference": True,
+    }
+    problem = next(problem for problem, applies in problems.items() if applies)
+    carriers = [scene.port_sources[one.source - shared] for one in variant.masks if one.source >= shared]
+    carrier = carriers[0] if len(carriers) == 1 and variant.sees == search.UNLIMITED else None
+    return Finding(
+        "attention_mask", f"Wrong attention mask: {problem}. Mask as the reference does.", residual, carrier=carrier
+    )
+
+
+def rope_pairing(scene: Scene) -> Finding | None:
+    if not (base := scene.attention) or not base.rope:
+        return None
+    variants = [replace(base, rope=replace(base.rope, interleaved=interleaved)) for interleaved in (False, True)]
+    if not (confirmed := scene.confirm(base, variants, scene.port_as_stored)):
+        return None
+    ours, theirs = (_pairing(form.rope) for form in (confirmed[0], base))
+    if ours != theirs and not any(link.layout and link.layout.pairs for link in scene.source_links):
+        text = f"Wrong RoPE pairing: the port rotates {ours}; the reference rotates {theirs}. Use the reference's."
+        return Finding("rope_pairing", text, confirmed[1])
+    text = (
+        f"Wrong RoPE pairing: the port rotates {ours}, but the rows of its query or key weights are in another order. "
+        "Permute both within each of their own heads, or neither."
+    )
+    return Finding("rope_pairing", text, confirmed[1], "weights")
+
+
+def rope_base(scene: Scene) -> Finding | None:
+    if not (base := scene.attention) or not base.rope:
+        return None
+    bases = (*(number for number in scene.port_numbers if number >= 100), *search.BASES)
+    if not (confirmed := scene.confirm(base, (replace(base, rope=replace(base.rope, base=one)) for one in bases))):
+        return None
+    rope = confirmed[0].rope or base.rope
+    text = f"Wrong RoPE base (theta): the port uses {rope.base:,.0f} and the reference {base.rope.base:,.0f}."
+    carrier = _table_of_angles(scene, base, rope)
+    return Finding("rope_base", f"{text} Use the reference's.", confirmed[1], carrier=carrier)
+
+
+def rope_extent(scene: Scene) -> Finding | None:
+    if not (base := scene.attention) or not (rope := base.rope):
+        return None
+    problems: dict[Rope | None, str] = {
+        None: "the port does not rotate its queries and keys",
+        replace(rope, backwards=True): "the port rotates the wrong way, so a sign is flipped",
+    }
+    for fraction in search.FRACTIONS:
+        problems[replace(rope, fraction=fraction)] = (
+            f"the port rotates {fraction:.0%} of a head, not {rope.fraction:.0%}"
+        )
+    if not (confirmed := scene.confirm(base, (replace(base, rope=other) for other in problems))):
+        return None
+    return Finding("rope", f"Wrong RoPE: {problems[confirmed[0].rope]}. Rotate as the reference does.", confirmed[1])
+
+
+def swapped_projections(scene: Scene) -> Finding | None:
+    if not (base := scene.attention):
+        return None
+    parts = dict(zip(_ROLES, (base.query, base.key, base.value), strict=True))
+    casts = {
+        replace(base, query=parts[roles[0]], key=parts[roles[1]], value=parts[roles[2]]): roles
+        for roles in product(_ROLES, repeat=3)
+        if search.fit_together(scene.port, (parts[roles[0]], parts[roles[1]], parts[roles[2]]), base.width)
+    }
+    if confirmed := scene.confirm(base, casts):
+        used = ", ".join(casts[confirmed[0]])
+        text = f"The projections are swapped: for query, key, value the port uses the reference's {used}."
+        return Finding(
+            "swapped", f"{text} Load them, or the fused parts, in the port's order.", confirmed[1], "weights"
+        )
+    if confirmed := scene.confirm(base, _other_splits(scene, base), scene.port_as_stored):
+        text = (
+            "The parts of a fused projection are swapped or interleaved: queries, keys and values do not lie where the "
+            "port splits them. Fuse or split the weight in the order that the port reads it."
+        )
+        return Finding("swapped", text, confirmed[1], "weights")
+    return None
+
+
+def heads(scene: Scene) -> Finding | None:
+    if not (base := scene.attention):
+        return None
+    counts = search.head_counts(scene.port, base.key, base.width)
+    variants = [
+        replace(base, heads=count, scale=base.scale * (count / base.heads) ** power)
+        for count, power in product(counts, (0.5, 0))
+    ]
+    if not (confirmed := scene.confirm(base, [replace(base, tiled=not base.tiled), *variants])):
+        return None
+    if confirmed[0].heads == base.heads:
+        text = "The shared key and value heads are repeated in the wrong order. Repeat each in place (0 0 1 1); don't tile."
+        return Finding("heads", text, confirmed[1])
+    text = f"Wrong number of heads: the port has {confirmed[0].heads} and the reference {base.heads}."
+    return Finding("heads", f"{text} Use the reference's.", confirmed[1])
+
+
+def rounded_softmax(scene: Scene) -> Finding | None:
+    if not (base := scene.attention):
+        return None
+    stages = (("logits",), ("weights",), ("logits", "weights"))
+    variants = {replace(base, rounded_stages=at, rounded_to=dtype): dtype for at in stages for dtype in HALF_PRECISIONS}
+    if not (confirmed := scene.confirm(base, variants)):
+        return None
+    text = f"Lower precision: the port's softmax passes through {variants[confirmed[0]]}. Keep it in float32."
+    return Finding("precision", text, confirmed[1])
+
+
+def _other_splits(scene: Scene, base: Attention) -> Iterator[Attention]:
+    """The attention on every other reading of a fused array, the reference's or the port's."""
+    step, shared = scene.port_as_stored, len(scene.reference.sources)
+    own = [shared + at for at, source in enumerate(scene.port_sources) if source.is_output][:2]
+    ropes = [replace(base.rope, interleaved=style) for style in (False, True)] if base.rope else [None]
+    shapes = [part.read(step).shape for part in (base.query, base.key)]
+    for fresh in (scene.projections, own):
+        for query, key, value in search.triples(step, fresh, base.width):
+            parts = ((query, base.query), (key, base.key), (value, base.value))
+            is_moved = not all(np.array_equal(part.read(step), right.read(step)) for part, right in parts)
+            if value.window and is_moved and [part.read(step).shape for part in (query, key)] == shapes:
+                yield from (replace(base, query=query, key=key, value=value, rope=rope) for rope in ropes)
+
+
+def _hiding(form: Attention) -> str:
+    return "is causal" if form.sees == search.CAUSAL else "masks some tokens"
+
+
+def _pairing(rope: Rope | None) -> str:
+    return "neighbouring channels (interleaved)" if rope and rope.interleaved else "the two halves of each head"
+
+
+def _table_of_angles(scene: Scene, form: Attention, rope: Rope) -> Use | None:
+    """A source of the port that holds the last token's angles, or their sines, or the frequencies."""
+    last = form.key.read(scene.port).shape[1] - 1
+    angles = np.abs(rope.angles(np.array(last), form.head_size)).ravel()[1:]
+    for source in scene.port_sources:
+        if is_float(source.array) and source.array.size <= 4 * form.head_size * form.key.read(scene.port)[..., 0].size:
+            values = single(source.array).ravel()
+            for wanted in (np.sin(angles), angles, angles / last):
+                if all(np.isclose(values, one, rtol=scene.precision.rounding, atol=0).any() for one in wanted):
+                    return source
+    return None

@@ -1,0 +1,177 @@
+"""Faults in linear layers, convolutions and pools, found by fitting each side's computation to its own record."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+
+from weightport.comparison.causes.findings import Finding
+from weightport.comparison.layouts import Alignment
+from weightport.comparison.links import overlay
+from weightport.comparison.numerics import relative_error
+from weightport.comparison.replay.linear import Linear, fit_linear
+from weightport.comparison.replay.sliding import Geometry, Sliding, fit_convolution, fit_pool
+from weightport.comparison.scene import Scene, weights_of
+from weightport.comparison.tallies import Tally
+
+_RECENT = 2
+
+
+def matrix_layout(scene: Scene) -> Finding | None:
+    if not (fits := linears(scene)):
+        return None
+    ours, theirs = fits
+    if all(_holds(ours.matrix, other.matrix, scene) for other in theirs):
+        return None
+    if any(
+        _holds(ours.matrix.T, other.matrix, scene) or _holds(ours.matrix, other.matrix.T, scene) for other in theirs
+    ):
+        text = f"The weight is transposed: {ours.name} is applied with its input and output axes exchanged."
+        return Finding("transposed", f"{text} Add or remove a transpose as you load it.", fault="weights")
+    if _has_same_values(scene, ours, theirs):
+        text = (
+            f"The weight is wrongly reshaped: {ours.name} has the right values in the wrong places. "
+            "A reshape does not move axes: permute them into the port's order first."
+        )
+        return Finding(
+            "reshaped",
+            text,
+            fault="weights",
+            is_decisive=scene.link.unordered_error > scene.noise.tolerance(scene.link),
+        )
+    return None
+
+
+def kernel_layout(scene: Scene) -> Finding | None:
+    if not (fits := _convolutions(scene)):
+        return None
+    ours, theirs = (fit.kernel for fit in fits)
+    if ours is None or theirs is None or _equal(ours, theirs, scene):
+        return None
+    space = tuple(range(1, ours.ndim - 1))
+    mistakes = [
+        ("flipped", "is flipped along its spatial axes", "Reverse them", np.flip(theirs, space)),
+        ("transposed", "is transposed: its height and width are exchanged", "Swap them", theirs.swapaxes(1, -2)),
+        ("transposed", "is transposed: its inputs and outputs are exchanged", "Swap them", theirs.swapaxes(0, -1)),
+        ("transposed", "is transposed in both space and channels", "Swap both", theirs.T),
+    ]
+    for kind, problem, fix, mistaken in mistakes:
+        if _equal(ours, mistaken, scene):
+            return Finding(kind, f"The kernel {fits[0].name} {problem}. {fix} as you load it.", fault="weights")
+    dtype = scene.pairing.port_weights.dtype
+    if Tally.of(ours, dtype) == Tally.of(theirs, dtype):
+        text = (
+            f"The kernel is wrongly reshaped: {fits[0].name} has the right values in the wrong places. "
+            "A reshape does not move axes: permute them into the port's order."
+        )
+        return Finding("reshaped", text, fault="weights")
+    return None
+
+
+def geometry(scene: Scene) -> Finding | None:
+    if not (fits := _convolutions(scene) or _pools(scene)):
+        return None
+    ours, theirs = (fit.geometry for fit in fits)
+    for kind, settings in (
+        ("stride", "stride"),
+        ("stride", "upsampling"),
+        ("dilation", "dilation"),
+        ("window", "size"),
+    ):
+        if getattr(ours, settings) != getattr(theirs, settings):
+            text = f"Wrong {kind}: the port's is {getattr(ours, settings)} and the reference's {getattr(theirs, settings)}."
+            return Finding(kind, f"{text} Use the reference's.")
+    if ours != theirs:
+        text = f"Wrong padding: the port pads by {_padding(ours)}; the reference pads by {_padding(theirs)}."
+        return Finding("padding", f"{text} Give the reference's padding explicitly.")
+    if fits[0].kernel is None and fits[0].name != fits[1].name:
+        is_same_pool = fits[0].name.split(",")[0] == fits[1].name.split(",")[0]
+        kind = "padding" if is_same_pool else "pooling"
+        return Finding(kind, f"Wrong {kind}: the port takes {fits[0].name}; the reference takes {fits[1].name}.")
+    return None
+
+
+def applies_same_matrix(scene: Scene) -> bool:
+    """Whether a linear layer does just what its counterparts do, so that any error came in with its input."""
+    if scene.has_stray_weights or not (fits := linears(scene)):
+        return False
+    ours, theirs = fits
+    is_plain = not ours.activated and all(
+        not other.activated and (other.bias is None) == (ours.bias is None) for other in theirs
+    )
+    is_faithful = max(fit.residual for fit in (ours, *theirs)) <= scene.link.error / 4
+    return is_plain and is_faithful and all(_holds(ours.matrix, other.matrix, scene) for other in theirs)
+
+
+@lru_cache(maxsize=1)
+def linears(scene: Scene) -> tuple[Linear, list[Linear]] | None:
+    """The port's linear layer and its counterparts, if that is what they are and their inputs agree."""
+    pairing, module = scene.pairing, scene.module
+    if not module or not pairing.is_firm(scene.link.port) or not (inputs := pairing.port.inputs(module)):
+        return None
+    if not any(link.error <= scene.noise.tolerance(link) for link in pairing.expected(inputs[0])):
+        return None
+    fits = []
+    for run, call in ((pairing.port, module), *((pairing.reference, other) for other in pairing.counterparts[module])):
+        x, y = run.inputs(call)[0].array, run.outputs(call)[0].array
+        if not (fit := fit_linear(x, y, weights_of(run, call), scene.precision.rounding)):
+            return None
+        fits.append(fit)
+    return fits[0], fits[1:]
+
+
+@lru_cache(maxsize=1)
+def _convolutions(scene: Scene) -> tuple[Sliding, Sliding] | None:
+    pairing, module = scene.pairing, scene.module
+    if not module or not pairing.is_firm(scene.link.port):
+        return None
+    sides = ((pairing.port, module), (pairing.reference, pairing.counterparts[module][0]))
+    if not all(run.inputs(call) for run, call in sides):
+        return None
+    inputs = [run.inputs(call)[0].array for run, call in sides]
+    tolerance = scene.precision.rounding
+    if inputs[0].size != inputs[1].size:
+        # One side padded its input beforehand, so both are fitted to the other's, which has some noise.
+        inputs, tolerance = [min(inputs, key=np.size)] * 2, scene.noise.tolerance(scene.link)
+    ours, theirs = (
+        fit_convolution(x, run.outputs(call)[0].array, weights_of(run, call), tolerance)
+        for x, (run, call) in zip(inputs, sides, strict=True)
+    )
+    return (ours, theirs) if ours and theirs else None
+
+
+def _pools(scene: Scene) -> tuple[Sliding, Sliding] | None:
+    if scene.pairing.is_firm(scene.link.port):
+        return None
+    for theirs, ours in list(zip(scene.reference.sources, scene.port.sources, strict=True))[:_RECENT]:
+        if expected := fit_pool(theirs, scene.expected, scene.precision.rounding):
+            found = fit_pool(ours, scene.link.port.array, scene.precision.rounding + 2 * scene.noise.level)
+            return (found, expected) if found else None
+    return None
+
+
+def _holds(first: np.ndarray, second: np.ndarray, scene: Scene) -> bool:
+    """Whether the columns of the narrower matrix are columns of the wider."""
+    found: Alignment | None = (
+        overlay(np.ascontiguousarray(first), np.ascontiguousarray(second)) if len(first) == len(second) else None
+    )
+    return bool(found and not found.layout.transposes and found.error <= scene.precision.visible)
+
+
+def _equal(first: np.ndarray, second: np.ndarray, scene: Scene) -> bool:
+    return first.shape == second.shape and relative_error(first, second) <= scene.precision.visible
+
+
+def _has_same_values(scene: Scene, ours: Linear, theirs: list[Linear]) -> bool:
+    holdings = scene.pairing.port_weights
+    if not any(str(weight) == ours.name for weight in scene.misplaced[0]):
+        return bool(holdings.tallies)
+    return Tally.of(ours.matrix, holdings.dtype) == Tally.joined(
+        Tally.of(other.matrix, holdings.dtype) for other in theirs
+    )
+
+
+def _padding(window: Geometry) -> str:
+    sides = ", ".join(f"({before}, {after})" for before, after in zip(window.before, window.after, strict=True))
+    return sides if window.fill == "zeros" else f"{sides} with {window.fill}"

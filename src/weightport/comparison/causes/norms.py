@@ -1,0 +1,96 @@
+"""Faults in normalization layers."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import combinations
+
+from weightport.comparison.causes.findings import Finding
+from weightport.comparison.replay.norms import EPSILONS, Norm, details, kinds, preferred
+from weightport.comparison.replay.steps import Step
+from weightport.comparison.scene import Scene
+
+_ROLES = ("gain", "bias", "mean", "variance")
+
+
+def epsilon(scene: Scene) -> Finding | None:
+    if not (norm := scene.norm):
+        return None
+    declared = [number for number in scene.port_numbers if 0 < number < 0.1]
+    variants = [replace(norm, epsilon=value) for value in (*declared, *EPSILONS)]
+    if not (confirmed := scene.confirm(norm, variants)):
+        return None
+    ours = _stated(scene.port, preferred(scene.port, variants, 0), declared)
+    theirs = _stated(scene.reference, norm, scene.reference_numbers)
+    text = f"Wrong epsilon: the port uses {ours} and the reference {theirs}. Give this norm the reference's epsilon."
+    return Finding("epsilon", text, confirmed[1])
+
+
+def gain_offset(scene: Scene) -> Finding | None:
+    if not (norm := scene.norm) or not norm.gain:
+        return None
+    if not (confirmed := scene.confirm(norm, [replace(norm, gain_offset=norm.gain_offset + by) for by in (1, -1)])):
+        return None
+    is_too_large = confirmed[0].gain_offset > norm.gain_offset
+    text = (
+        f"The gain is offset by 1, too {'large' if is_too_large else 'small'}: one side multiplies by g and the other "
+        f"by 1 + g. {'Subtract 1 from' if is_too_large else 'Add 1 to'} the weight as you load it, or change the formula."
+    )
+    is_stored_alike = not scene.has_stray_weights
+    return Finding("gain_offset", text, confirmed[1], "code" if is_stored_alike else "weights")
+
+
+def swapped_vectors(scene: Scene) -> Finding | None:
+    if not (norm := scene.norm):
+        return None
+    held = {role: getattr(norm, role) for role in _ROLES if getattr(norm, role)}
+    swaps = {replace(norm, **{a: held[b], b: held[a]}): (a, b) for a, b in combinations(held, 2)}
+    if not (confirmed := scene.confirm(norm, swaps)):
+        return None
+    first, second = swaps[confirmed[0]]
+    if (first, second) == ("mean", "variance"):
+        text = "The BatchNorm statistics are swapped: the running mean holds the variance. Load each into the other."
+        return Finding("swapped_statistics", text, confirmed[1], "weights")
+    text = f"The {first} and the {second} are swapped. Load each into the other."
+    return Finding("swapped", text, confirmed[1], "weights")
+
+
+def statistics(scene: Scene) -> Finding | None:
+    if not (norm := scene.norm):
+        return None
+    others = [kind for kind in kinds(norm) if kind != norm]
+    if not (confirmed := scene.confirm(norm, [*others, *details(norm)])):
+        return None
+    variant, residual = confirmed
+    if {norm.scope, variant.scope} == {"stored", "batch"}:
+        side = "port" if variant.scope == "batch" else "reference"
+        text = (
+            f"BatchNorm is in training mode in the {side}: it uses the statistics of the batch, not the running ones. "
+            f"Put the {side} in evaluation mode."
+        )
+        return Finding("training_mode", text, residual)
+    text = f"Another kind of normalization: the port's is {_described(variant)}; the reference's is {_described(norm)}."
+    return Finding("normalization", f"{text} Use the reference's formula.", residual)
+
+
+def _stated(step: Step, norm: Norm, declared: list[float]) -> str:
+    """An epsilon, as precisely as the data can show it: one far below the variance leaves no mark."""
+    if norm.epsilon in declared:
+        return f"{norm.epsilon:g}"
+    limit = 1.5 * step.residual(norm)
+    plausible = [value for value in EPSILONS if step.residual(replace(norm, epsilon=value)) <= limit]
+    if len(plausible) > 1:
+        return f"at most {max(plausible):g}" if 0 in plausible else f"about {norm.epsilon:g}"
+    return f"{norm.epsilon:g}"
+
+
+def _described(norm: Norm) -> str:
+    names = {
+        "channels": "a LayerNorm, which subtracts the mean" if norm.centered else "an RMSNorm, which keeps the mean",
+        "groups": f"a GroupNorm of {norm.groups} groups",
+    }
+    notes = {
+        "with the variance divided by n - 1": norm.unbiased,
+        "with its constant added after the square root": norm.epsilon_outside_root,
+    }
+    return ", ".join([names.get(norm.scope, "a BatchNorm"), *(note for note, applies in notes.items() if applies)])

@@ -1,0 +1,152 @@
+"""Layer, RMS, group and batch normalization, as one formula with settings."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import permutations
+from typing import Literal
+
+import numpy as np
+
+from weightport.comparison.layouts import Shape, divisors
+from weightport.comparison.numerics import SINGLE, double, is_float
+from weightport.comparison.replay.steps import Form, Step, round_numbers
+
+Scope = Literal["channels", "groups", "batch", "stored"]
+
+# torch's RMSNorm defaults to the spacing of its dtype.
+EPSILONS = (1e-5, 1e-6, 1e-12, 1e-3, 0.0, *round_numbers(-12, -1), SINGLE, 2.0**-10, 2.0**-7)
+_MOST_GROUPS = 64
+
+
+@dataclass(frozen=True)
+class Norm(Form):
+    source: int
+    shape: Shape
+    """The source as (examples, positions before the channels, channels, positions after them)."""
+    scope: Scope
+    """What the mean and variance are taken over."""
+    vectors: Mapping[str, np.ndarray] = field(compare=False)
+    gain: str | None = None
+    bias: str | None = None
+    mean: str | None = None
+    variance: str | None = None
+    groups: int = 1
+    centered: bool = True
+    epsilon: float = 1e-5
+    epsilon_outside_root: bool = False
+    unbiased: bool = False
+    gain_offset: float = 0.0
+
+    @property
+    def operands(self) -> tuple[int, ...]:
+        return (self.source,)
+
+    def predict(self, step: Step, rows: np.ndarray) -> np.ndarray:
+        key = (self.source, self.shape, self.scope, self.groups)
+        values, channel, mean, variance, count = step.remember(key, lambda: self._sample(step, rows))
+        if self.scope == "stored":
+            mean, variance = self._vector(self.mean, channel, 0), self._vector(self.variance, channel, 1)
+        elif not self.centered:
+            mean, variance = 0, variance + mean**2
+        if self.unbiased:
+            variance = variance * count / max(count - 1, 1)
+        spread = np.sqrt(variance) + self.epsilon if self.epsilon_outside_root else np.sqrt(variance + self.epsilon)
+        gain = self._vector(self.gain, channel, 1) + self.gain_offset
+        return (values - mean) / spread * gain + self._vector(self.bias, channel, 0)
+
+    def _vector(self, name: str | None, channel: np.ndarray, default: float) -> np.ndarray | float:
+        return default if name is None else self.vectors[name][channel]
+
+    def _sample(self, step: Step, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, int]:
+        """For each element of the rows: its value, its channel, and the mean, variance and size of its set."""
+        examples, before, channels, after = self.shape
+        source = step.sources[self.source].reshape(examples, before, self.groups, channels // self.groups, after)
+        width = step.output.shape[-1]
+        positions = rows[:, None] * width + np.arange(width)
+        index = np.unravel_index(positions, source.shape)
+        axes = {"channels": (2, 3), "groups": (1, 3, 4), "batch": (0, 1, 4), "stored": ()}[self.scope]
+        mean = variance = np.zeros(())
+        if axes:
+            whole = double(source)
+            moments = (moment(axis=axes, keepdims=True) for moment in (whole.mean, whole.var))
+            mean, variance = (np.broadcast_to(moment, source.shape)[index] for moment in moments)
+        count = math.prod(source.shape[axis] for axis in axes)
+        return double(source[index]), positions // after % channels, mean, variance, count
+
+
+def fit_norm(step: Step, weights: Mapping[str, np.ndarray], epsilons: Sequence[float], exact: float) -> Norm | None:
+    """Find the normalization that made the step's output. `epsilons` are tried before the usual ones."""
+    vectors = {name: double(weight).ravel() for name, weight in weights.items() if weight.size > 1}
+    sizes = {vector.size for vector in vectors.values()}
+    sources = [at for at, source in enumerate(step.sources) if source.shape == step.output.shape and is_float(source)]
+    if not sources or len(sizes) > 1 or len(vectors) > 4:
+        return None
+    blank = Norm(sources[0], (), "channels", vectors, epsilon=next(iter(epsilons), 1e-5))
+    shaped = (replace(blank, shape=shape) for shape in _shapes(step.output.shape, sizes))
+    norm = step.best((kind for form in shaped for cast in _castings(form) for kind in kinds(cast)), exact)
+    if norm is None or step.residual(norm) > 0.9:
+        return None
+    for _ in range(2):
+        norm = preferred(step, [replace(norm, epsilon=epsilon) for epsilon in (*epsilons, *EPSILONS)], exact)
+        norm = preferred(step, [norm, *details(norm)], exact)
+    return norm
+
+
+def preferred(step: Step, forms: list[Norm], exact: float) -> Norm:
+    """The first form that fits about as well as any."""
+    if step.residual(forms[0]) <= exact:
+        return forms[0]
+    least = min(map(step.residual, forms))
+    return next(form for form in forms if step.residual(form) <= 1.3 * least)
+
+
+def kinds(norm: Norm) -> Iterator[Norm]:
+    """The same weights with statistics of every other kind."""
+    examples, before, channels, after = norm.shape
+    plain = replace(norm, groups=1, centered=True)
+    if norm.variance:
+        yield from (replace(plain, scope=scope) for scope in ("stored", "batch"))
+        return
+    yield from (replace(plain, scope="channels", centered=centered) for centered in (True, False))
+    if examples * before * after > 1:
+        yield replace(plain, scope="batch")
+    counts = [count for count in divisors(channels) if count <= _MOST_GROUPS or count == channels]
+    yield from (replace(plain, scope="groups", groups=count) for count in counts if after > 1 or before > 1)
+
+
+def details(norm: Norm) -> list[Norm]:
+    return [
+        replace(norm, unbiased=not norm.unbiased),
+        replace(norm, epsilon_outside_root=not norm.epsilon_outside_root),
+        replace(norm, unbiased=not norm.unbiased, epsilon_outside_root=not norm.epsilon_outside_root),
+    ]
+
+
+def _castings(norm: Norm) -> Iterator[Norm]:
+    """Each way to give the vectors their roles."""
+    roles = {
+        0: [()],
+        1: [("gain",)],
+        2: [("gain", "bias"), ("mean", "variance")],
+        3: [("gain", "mean", "variance"), ("bias", "mean", "variance")],
+        4: [("gain", "bias", "mean", "variance")],
+    }
+    for offset in (0.0, 1.0) if len(norm.vectors) in (1, 2) else (0.0,):
+        for cast in roles[len(norm.vectors)]:
+            for names in permutations(norm.vectors):
+                given: dict[str, str] = dict(zip(cast, names, strict=True))
+                if "variance" not in given or norm.vectors[given["variance"]].min() >= 0:
+                    yield replace(norm, gain_offset=offset, **given)  # type: ignore[arg-type]
+
+
+def _shapes(shape: Shape, sizes: set[int]) -> Iterator[Shape]:
+    """Readings of a shape in which the channels are the last axes, or else the second or first."""
+    spans = [(start, len(shape)) for start in reversed(range(len(shape)))] if sizes else [(len(shape) - 1, len(shape))]
+    for start, stop in dict.fromkeys([*spans, (1, 2), (0, 1)]):
+        channels = math.prod(shape[start:stop])
+        if 0 <= start < stop <= len(shape) and sizes <= {channels} and channels > 1:
+            examples = shape[0] if start else 1
+            yield examples, math.prod(shape[:start]) // examples, channels, math.prod(shape[stop:])

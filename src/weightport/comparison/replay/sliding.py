@@ -1,0 +1,180 @@
+"""Convolutions and pooling. Fitting one shows its kernel, stride and padding, whatever the framework's conventions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+
+from weightport.comparison.layouts import Shape, sample_positions
+from weightport.comparison.numerics import single
+from weightport.comparison.replay.steps import misfit
+
+_POSITIONS = 8
+_LARGEST_STRIDE = 64
+_DILATIONS = (1, 2, 3, 4, 8)
+_POOL_SIZES = (2, 3, 4, 5)
+# Where an index outside an axis of the given length leads, for each way to fill the padding but zeros.
+_FILLS: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
+    "zeros": lambda index, length: index,
+    "reflection": lambda index, length: length - 1 - np.abs(length - 1 - np.abs(index)),
+    "the edge's value": lambda index, length: index.clip(0, length - 1),
+    "wrapping around": lambda index, length: index % length,
+}
+# Patches are (positions, taps, channels), with NaN in the padding.
+_POOLS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "the maximum": lambda patches: np.fmax.reduce(patches, axis=1),
+    "the maximum, counting the padding as zeros": lambda patches: np.nan_to_num(patches).max(axis=1),
+    "the mean, counting the padding as zeros": lambda patches: np.nan_to_num(patches).mean(axis=1),
+    "the mean": lambda patches: np.nansum(patches, axis=1) / np.isfinite(patches).sum(axis=1),
+}
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Where a window lies for each output position. Every tuple has an entry for each spatial axis."""
+
+    size: Shape
+    stride: Shape
+    dilation: int
+    before: Shape
+    after: Shape
+    upsampling: int = 1
+    """The stride of a transposed convolution, which spreads its input out."""
+    fill: str = "zeros"
+
+    def patches(self, x: np.ndarray, positions: tuple[np.ndarray, ...]) -> np.ndarray:
+        """What the window sees at each output position, with NaN for zeros of padding. `x` has its channels last."""
+        taps = np.unravel_index(np.arange(math.prod(self.size)), self.size)
+        index, inside = [positions[0][:, None]], np.ones((), bool)
+        for axis, length in enumerate(x.shape[1:-1]):
+            spread = positions[axis + 1][:, None] * self.stride[axis] + taps[axis] * self.dilation - self.before[axis]
+            place = _FILLS[self.fill](spread // self.upsampling, length)
+            inside = inside & (spread % self.upsampling == 0) & (place >= 0) & (place < length)
+            index.append(place.clip(0, length - 1))
+        return np.where(inside[..., None], single(x[tuple(index)]), np.nan)
+
+
+@dataclass(frozen=True, eq=False)
+class Sliding:
+    geometry: Geometry
+    residual: float
+    name: str
+    """The name of the stored kernel, or what a pool takes of each window."""
+    kernel: np.ndarray | None = None
+    """As (outputs, *size, inputs)."""
+
+
+def fit_convolution(
+    x: np.ndarray, y: np.ndarray, weights: Mapping[str, np.ndarray], tolerance: float
+) -> Sliding | None:
+    name = max(weights, key=lambda name: weights[name].size, default="")
+    if not weights or not 3 <= weights[name].ndim <= 5:
+        return None
+    stored = single(weights[name])
+    for fill in _FILLS:
+        fits = []
+        for image, result in _images(x, y, stored.ndim - 2):
+            positions, recorded = _sample(result)
+            biases = [other.ravel() for key, other in weights.items() if key != name and other.size == len(recorded.T)]
+            bias = single(biases[0]) if biases else 0
+            for kernel in _kernels(stored, image, result):
+                for geometry in _geometries(image, result, kernel.shape[1:-1], fill):
+                    predicted = _convolve(np.nan_to_num(geometry.patches(image, positions)), kernel) + bias
+                    fits.append(Sliding(geometry, _misfit_up_to_relu(predicted, recorded), name, kernel))
+        if fit := _plainest(fits, tolerance):
+            return fit
+    return None
+
+
+def fit_pool(x: np.ndarray, y: np.ndarray, tolerance: float) -> Sliding | None:
+    fits = []
+    for rank in (2, 1) if x.ndim > 3 or y.ndim > 3 else (1, 2):
+        for image, result in _images(x, y, rank):
+            positions, recorded = _sample(result)
+            for size in _POOL_SIZES if image.shape[-1] == result.shape[-1] and image.size >= result.size else ():
+                for geometry in _geometries(image, result, (size,) * rank, "zeros", dilations=(1,)):
+                    patches = geometry.patches(image, positions)
+                    with np.errstate(all="ignore"):
+                        misfits = {name: _misfit_up_to_relu(pool(patches), recorded) for name, pool in _POOLS.items()}
+                    fits += [Sliding(geometry, residual, name) for name, residual in misfits.items()]
+    return _plainest(fits, tolerance)
+
+
+def _plainest(fits: list[Sliding], tolerance: float) -> Sliding | None:
+    least = min((fit.residual for fit in fits), default=np.inf)
+    return next((fit for fit in fits if fit.residual <= min(1.3 * least, tolerance)), None)
+
+
+def _misfit_up_to_relu(predicted: np.ndarray, recorded: np.ndarray) -> float:
+    return misfit(np.maximum(predicted, 0) if recorded.min() == 0 else predicted, recorded)
+
+
+def _images(x: np.ndarray, y: np.ndarray, rank: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Both arrays as (examples, *space, channels), for each place that their channels may have."""
+
+    def readings(array: np.ndarray) -> Iterator[np.ndarray]:
+        if array.ndim > rank:
+            batched = array.reshape(-1, *array.shape[-rank - 1 :])
+            yield from (batched, np.moveaxis(batched, 1, -1))
+
+    return ((image, result) for image, result in product(readings(x), readings(y)) if len(image) == len(result))
+
+
+def _sample(result: np.ndarray) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
+    """Some positions, among them the first and last corner, where padding shows; and the channels at each."""
+    count = math.prod(result.shape[:-1])
+    positions = np.unravel_index(np.union1d(sample_positions(count, _POSITIONS), [0, count - 1]), result.shape[:-1])
+    return positions, single(result[positions])
+
+
+def _kernels(stored: np.ndarray, image: np.ndarray, result: np.ndarray) -> Iterator[np.ndarray]:
+    """Each framework's reading of a kernel that suits these channels, as (outputs, *size, inputs)."""
+    inputs, outputs = image.shape[-1], result.shape[-1]
+    is_upsampling = math.prod(result.shape[1:-1]) > math.prod(image.shape[1:-1])
+    for axes in ((0, 1), (-1, -2), (0, -1), (1, 0), (-2, -1)):
+        kernel = np.moveaxis(stored, axes, (0, -1))
+        groups, left_over = divmod(inputs, kernel.shape[-1])
+        if len(kernel) == outputs and not left_over and outputs % groups == 0:
+            yield np.ascontiguousarray(kernel)
+            if is_upsampling:
+                yield np.flip(kernel, axis=tuple(range(1, kernel.ndim - 1))).copy()
+
+
+def _convolve(patches: np.ndarray, kernel: np.ndarray) -> np.ndarray:
+    count, taps, inputs = patches.shape
+    groups = inputs // kernel.shape[-1]
+    grouped = patches.reshape(count, taps, groups, -1).transpose(2, 0, 1, 3).reshape(groups, count, -1)
+    filters = kernel.reshape(groups, len(kernel) // groups, -1)
+    return (grouped @ filters.swapaxes(1, 2)).swapaxes(0, 1).reshape(count, -1)
+
+
+def _geometries(
+    image: np.ndarray, result: np.ndarray, size: Shape, fill: str, dilations: Shape = _DILATIONS
+) -> Iterator[Geometry]:
+    """The usual geometries that lead from one spatial shape to the other."""
+    lengths, wanted, taps = np.array(image.shape[1:-1]), np.array(result.shape[1:-1]), np.array(size)
+    upsamplings = range(1, min(int((wanted // lengths).min()) + 2, _LARGEST_STRIDE) + 1) if fill == "zeros" else [1]
+    for upsampling, dilation in product(upsamplings, dilations if taps.max() > 1 else [1]):
+        reach, spread = dilation * (taps - 1), (lengths - 1) * upsampling + 1
+        for stride in _strides(spread, wanted, reach) if upsampling == 1 else [np.ones_like(wanted)]:
+            total = (wanted - 1) * stride + reach + 1 - spread
+            if (total <= -stride).any() or (total >= 2 * reach + upsampling + 2).any():
+                continue
+            total = total.clip(0)
+            starts = (reach // 2, (total + 1) // 2, total // 2, 0 * total, total, reach, (reach + 1) // 2)
+            for before in dict.fromkeys(tuple(start.tolist()) for start in starts):
+                after = tuple((total - before).clip(0).tolist())
+                yield Geometry(size, tuple(stride.tolist()), dilation, before, after, upsampling, fill)
+
+
+def _strides(lengths: np.ndarray, wanted: np.ndarray, reach: np.ndarray) -> Iterator[np.ndarray]:
+    """The same stride along every axis, and then the ratios of the lengths."""
+    largest = int(((lengths + reach) // np.maximum(wanted - 1, 1)).min())
+    yield from (np.full_like(wanted, stride) for stride in range(1, min(largest, _LARGEST_STRIDE) + 1))
+    ratios = np.maximum(np.round(lengths / wanted), 1).astype(int)
+    if len(set(ratios.tolist())) > 1:
+        yield ratios

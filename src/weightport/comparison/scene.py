@@ -1,0 +1,274 @@
+"""Everything that is known about one step on which the runs disagree, for causes to be tested against."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from weightport.comparison.layouts import align
+from weightport.comparison.links import Link
+from weightport.comparison.noise import Noise, Precision
+from weightport.comparison.numerics import RELATED, is_float, single
+from weightport.comparison.pairing import Pairing
+from weightport.comparison.replay.activations import Activation, fit_activation
+from weightport.comparison.replay.attention import Attention
+from weightport.comparison.replay.attention_search import fit_attention
+from weightport.comparison.replay.linear import Linear, fit_linear
+from weightport.comparison.replay.norms import Norm, fit_norm
+from weightport.comparison.replay.steps import Form, Step
+from weightport.comparison.runs import Run, Use
+from weightport.tracing import Call, Weight
+
+F = TypeVar("F", bound=Form)
+
+_MOST_PROJECTIONS = 5
+# A cause has to fit the port this many times better than the reference's own computation does.
+_BETTER = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Scene:
+    """The step is replayed in the reference's layout, once on the reference's arrays and once on the port's."""
+
+    pairing: Pairing
+    link: Link
+    noise: Noise
+    attentions: dict[Hashable, Attention | None]
+    """Shared between scenes: layers repeat, and so does the result of the slow search for their attention."""
+
+    @property
+    def precision(self) -> Precision:
+        return self.noise.precision
+
+    @cached_property
+    def module(self) -> Call | None:
+        return self.pairing.port.author(self.link.port)
+
+    @cached_property
+    def origin(self) -> Use:
+        """Where the reference computed the values, which it may since have reshaped."""
+        first = self.pairing.reference.relatives(self.link.reference)[0]
+        relayout = align(self.link.reference.array, first.array)
+        return first if relayout and relayout.error == 0 else self.pairing.reference.origin(self.link.reference)
+
+    @cached_property
+    def expected(self) -> np.ndarray:
+        return single(self.origin.array)
+
+    @cached_property
+    def found(self) -> np.ndarray | None:
+        """The port's values laid out like `expected`, if it has them all."""
+        layout, relayout = self.link.layout, align(self.link.reference.array, self.origin.array)
+        if not (self.link.covers_reference and layout and relayout):
+            return None
+        if self.link.error > RELATED and self.link.is_whole:
+            # Values this different can't show their layout, so take that of an input of the same shapes.
+            layouts = (link.layout for link in self.source_links if link.layout and link.is_whole)
+            layout = next(
+                (one for one in layouts if (one.source, one.target) == (layout.source, layout.target)), layout
+            )
+        return relayout.layout.apply(layout.apply(single(self.link.port.array)))
+
+    @cached_property
+    def port_sources(self) -> list[Use]:
+        return self.pairing.port.sources(self.link.port)
+
+    @cached_property
+    def source_links(self) -> list[Link]:
+        return [link for source in self.port_sources for link in self.pairing.links(source)]
+
+    @cached_property
+    def reference(self) -> Step:
+        """The step as the reference took it."""
+        output = single(self._step.array)
+        is_comparable = self._step is self.origin and self.found is not None
+        with np.errstate(all="ignore"):
+            discrepancy = np.abs(self.found - output) if is_comparable else np.zeros_like(output)
+        return Step([source.array for source in self._sources], output, discrepancy)
+
+    @cached_property
+    def port(self) -> Step:
+        """The same step with the port's values, or the reference's where the port never showed its own."""
+        return self._port_step(reorder_pairs=True)
+
+    @cached_property
+    def port_as_stored(self) -> Step:
+        """Like `port`, but with rotary pairs left in the port's order, and the port's own sources appended."""
+        step = self._port_step(reorder_pairs=False)
+        return replace(step, sources=[*step.sources, *(source.array for source in self.port_sources)])
+
+    @cached_property
+    def activation(self) -> Activation | None:
+        return None if self._weights_of_step else self._fitted(lambda: fit_activation(self.reference, self._exact))
+
+    @cached_property
+    def norm(self) -> Norm | None:
+        epsilons = [number for number in self.reference_numbers if 0 < number < 0.1]
+        return self._fitted(lambda: fit_norm(self.reference, self._weights_of_step, epsilons, self._exact))
+
+    @cached_property
+    def attention(self) -> Attention | None:
+        if self.found is None or not self.projections or self.activation or self.norm:
+            return None
+        shapes = tuple((array.shape, array.dtype) for array in (*self.reference.sources, self.reference.output))
+        key = (shapes, tuple(self.projections), tuple(self.reference_numbers))
+        known = self.attentions.get(key)
+        is_hopeless = key in self.attentions and not known and self.link.error <= self.noise.tolerance(self.link)
+        if is_hopeless or (known and self.reference.residual(known) <= self._reference_precision.rounding):
+            return known
+        search = (self.reference, self.projections, self.reference_numbers, self._exact)
+        self.attentions[key] = self._fitted(lambda: fit_attention(*search))
+        return self.attentions[key]
+
+    @cached_property
+    def projections(self) -> list[int]:
+        """The positions of the latest sources that no child has worked on further, as far as both runs show."""
+        run, author = self.pairing.reference, self.pairing.reference.author(self._step)
+        if author in run.layers and not run.trace.children(author):
+            return []
+        shown = {source.call for source in self._sources if source.is_output and self._twins(source)}
+        fresh = []
+        for position, source in enumerate(self._sources):
+            takers = [use.call for use in run.relatives(source) if source.time <= use.time < self._step.time]
+            inputs = [use for call in takers if call and call is not author for use in run.inputs(call)]
+            users = {use.call for use in inputs if use.time >= source.time and run.family(use) == run.family(source)}
+            is_spent = users & shown if self._twins(source) else users
+            if not is_spent and is_float(source.array) and source.array.ndim > 1:
+                fresh.append(position)
+        return fresh[:_MOST_PROJECTIONS]
+
+    @cached_property
+    def reference_numbers(self) -> list[float]:
+        return _numbers(self.pairing.reference.author(self._step))
+
+    @cached_property
+    def port_numbers(self) -> list[float]:
+        return _numbers(self.module)
+
+    @cached_property
+    def misplaced(self) -> tuple[list[Weight], list[Weight]]:
+        """The module's weights that the reference does not use here, and those of the reference that it lacks."""
+        pairing, theirs, ours = self.pairing, self.pairing.reference_weights, self.pairing.port_weights
+        if not (own := pairing.port.weights(self.module)) or not self.module:
+            return [], []
+        author = pairing.reference.author(self.origin)
+        places = pairing.counterparts[self.module] or ([author] if author else [])
+        due = [
+            weight
+            for place in places
+            for call in pairing.reference.subtree(place)
+            for weight in pairing.reference.weights(call)
+        ]
+        held = [weight for call in pairing.port.subtree(self.module) for weight in pairing.port.weights(call)]
+        return (
+            [weight for weight in own if not ours.is_within(weight, theirs, due)],
+            [weight for weight in due if not theirs.is_within(weight, ours, held)],
+        )
+
+    @property
+    def has_stray_weights(self) -> bool:
+        return all(self.misplaced)
+
+    def confirm(self, base: F, variants: Iterable[F], step: Step | None = None) -> tuple[F, float] | None:
+        """The variant that reproduces the port's output where `base` does not, with its residual."""
+        step, unchanged = step or self.port, min(self.port.residual(base), 1.0)
+        if unchanged < self.precision.visible or not (best := step.best(variants, self.precision.exact)):
+            return None
+        is_borrowed = any(at < len(self._sources) and not self._twins(self._sources[at]) for at in best.operands)
+        inherited = 2 * self.noise.level if is_borrowed else 0
+        limit = max(self.precision.rounding + inherited, self.precision.unexplained * unchanged)
+        is_port_alone = unchanged > _BETTER * self.reference.residual(base)
+        return (
+            (best, step.residual(best))
+            if is_port_alone and step.residual(best) <= min(limit, unchanged / _BETTER)
+            else None
+        )
+
+    def only_passes_noise_on(self) -> bool:
+        """Whether the reference's computation gives the port's output too, so that the error came in with the input."""
+        forms = (self.norm or self.activation or self.attention,)
+        return any(form and self.port.residual(form) <= self.link.error / 4 for form in forms)
+
+    @cached_property
+    def _hidden_layer(self) -> tuple[Use, Linear] | None:
+        """The input and matrix of a linear layer whose input the port never shows, as it does that work in one call."""
+        run, call = self.pairing.reference, self.origin.call
+        if call not in run.layers or not self.origin.is_output or not run.inputs(call) or self.found is None:
+            return None
+        entering = run.inputs(call)[0]
+        if self.pairing.is_firm(self.link.port) or self._twins(entering) or not is_float(entering.array):
+            return None
+        linear = fit_linear(entering.array, self.expected, weights_of(run, call), self._reference_precision.rounding)
+        return (run.relatives(entering)[0], linear) if linear else None
+
+    @property
+    def _step(self) -> Use:
+        return self._hidden_layer[0] if self._hidden_layer else self.origin
+
+    @cached_property
+    def _sources(self) -> list[Use]:
+        return self.pairing.reference.sources(self._step)
+
+    @cached_property
+    def _weights_of_step(self) -> dict[str, np.ndarray]:
+        run = self.pairing.reference
+        call = run.author(self._step)
+        return weights_of(run, call) if call in run.layers and not run.trace.children(call) else {}
+
+    @cached_property
+    def _reference_precision(self) -> Precision:
+        return Precision.of(self.pairing.reference.spacing)
+
+    @property
+    def _exact(self) -> float:
+        return self._reference_precision.exact
+
+    def _fitted(self, fit: Callable[[], F | None]) -> F | None:
+        form = fit() if self.found is not None and self.expected.ndim else None
+        limit = max(self._reference_precision.rounding, self.precision.unexplained * min(self.link.error, 1))
+        return form if form and self.reference.residual(form) <= limit else None
+
+    def _twins(self, source: Use) -> list[Link]:
+        """The port's right arrays that make up a source of the reference."""
+        claims = [link for link in self.pairing.claims(source) if link.error <= self.noise.tolerance(link)]
+        whole = [link for link in claims if link.covers_reference]
+        chosen = [min(whole, key=lambda link: link.error)] if whole else claims
+        return [link if link.reference.array is source.array else Link.between(link.port, source) for link in chosen]
+
+    def _port_step(self, *, reorder_pairs: bool) -> Step:
+        sources = [_assemble(source.array, self._twins(source), reorder_pairs) for source in self._sources]
+        found = self.expected if self.found is None else self.found
+        if not self._hidden_layer:
+            return replace(self.reference, sources=sources, output=found)
+        linear = self._hidden_layer[1]
+
+        def following(rows: np.ndarray) -> np.ndarray:
+            return linear(rows) if rows.shape[1] == len(linear.matrix) else np.full((len(rows), outputs), np.inf)
+
+        outputs = linear.matrix.shape[1]
+        return replace(self.reference, sources=sources, observed=(following, found.reshape(-1, outputs)))
+
+
+def weights_of(run: Run, call: Call | None) -> dict[str, np.ndarray]:
+    return {str(weight): run.read(weight) for weight in run.weights(call)}
+
+
+def _assemble(reference: np.ndarray, links: list[Link], reorder_pairs: bool) -> np.ndarray:
+    """The reference's array, with the port's values wherever the links give them."""
+    result = reference if not links or links[0].covers_reference else np.array(reference, np.float32)
+    for link in links:
+        if link.layout:
+            layout = link.layout if reorder_pairs else replace(link.layout, pairs=None)
+            if link.covers_reference:
+                return layout.apply(link.port.array)
+            layout.put(link.port.array, into=result)
+    return result
+
+
+def _numbers(call: Call | None) -> list[float]:
+    settings = call.attributes.values() if call else ()
+    return list(dict.fromkeys(value for value in settings if type(value) in (int, float)))  # type: ignore[misc]
