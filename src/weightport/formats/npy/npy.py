@@ -32,7 +32,7 @@ def read(file: File, request: Request) -> Checkpoint:
         tree, format = (values[0], "npy") if len(values) == 1 else (values, "npy-sequence")
         return Checkpoint.from_tree(tree, file.name, format=format)
     try:
-        named = {"hyperparameters": json.loads(preamble), **dict(enumerate(values))}
+        named: dict[Any, Any] = {"hyperparameters": json.loads(preamble), **dict(enumerate(values))}
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{file.name} is damaged: its first line is not valid JSON: {error}.") from error
     return Checkpoint.from_tree(named, file.name, format="npy-sequence")

@@ -5,6 +5,7 @@ from typing import Any
 
 from weightport.core.errors import FormatError
 from weightport.engine.layout import Layout
+from weightport.formats.common import cannot_hold
 from weightport.formats.npy.records import MAGIC, TextBudget, encode_header, read_header
 from weightport.formats.request import Request
 from weightport.formats.zip.archive import Archive
@@ -38,7 +39,10 @@ def read(file: File, request: Request) -> Checkpoint:
             raise FormatError(f"{file.name} has two members for the name {name!r}. Remove one.")
         is_record = name != member.name or archive.peek(member, len(MAGIC)) == MAGIC
         value = _read_record(archive, member, name, budget) if is_record else Opaque("file")
-        (tensors if isinstance(value, Tensor) else others)[name] = value
+        if isinstance(value, Tensor):
+            tensors[name] = value
+        else:
+            others[name] = value
     return Checkpoint(tensors, "npz", read_metadata(archive), Extras(others), origin=file.name)
 
 
@@ -65,9 +69,6 @@ def layout(checkpoint: Checkpoint) -> Layout:
     members = []
     for name, tensor in checkpoint.items():
         if tensor.type.kind == "packed":
-            raise FormatError(
-                f"npz cannot hold {name!r}, which is packed as {tensor.type}. "
-                "Open the source with dequantize=True (--dequantize), or write safetensors."
-            )
+            raise cannot_hold("npz", name, tensor)
         members.append(NewMember(name + _SUFFIX, encode_header(tensor.shape, tensor.type.name), tensor))
     return zip_layout(members, with_skeleton(checkpoint))

@@ -27,8 +27,11 @@ _CODES = {type.name: type.carrier.str[1:] for type in DTYPES.values() if type.is
 # What ml_dtypes' types turn into. All its others become "V1", which therefore says nothing.
 _CODES["bfloat16"] = "V2"
 _TYPES = {code: DTYPES[name] for name, code in _CODES.items()} | {"f1": DTYPES["float8_e5m2"]}
+_OTHER_CODES = ("", "O", "O4", "O8", "M8", "m8")  # Structures, objects, dates and durations.
 
-_DESCR = re.compile(rb"""["']descr["']\s*:\s*(?:\[|["']([<>|=]?)([A-Za-z][0-9]{0,9})(?:\[\w+\])?["'])""")
+# A duration must have its unit, or one flipped bit would turn "i8" into "m8", which is never read or checked.
+_CODE = rb"[Mm]8(?=\[)|(?![Mm])[A-Za-z][0-9]{0,9}"
+_DESCR = re.compile(rb"""["']descr["']\s*:\s*(?:\[|["']([<>|=]?)(%b)(?:\[\w+\])?["'])""" % _CODE)
 _ORDER = re.compile(rb"""["']fortran_order["']\s*:\s*(True|False)""")
 _SHAPE = re.compile(rb"""["']shape["']\s*:\s*\(((?:\s*+[0-9]{1,19}+L?\s*+(?:,|(?=\))))*+)\s*\)""")
 _TRUE_TYPE = re.compile(rb"\} # (\w+)")
@@ -63,9 +66,9 @@ class Description:
     def check(self, where: str, name: str) -> None:
         """Refuse an impossible shape, and numbers of a type that we cannot tell or do not have."""
         check_shape(self.shape, where, name)
-        if self.type is None and self.code[:1] in tuple("Vbiufc"):
+        if self.type is None and not self.is_text and self.code not in _OTHER_CODES:
             raise FormatError(
-                f"{where}: tensor {name!r} has the dtype {self.code!r}, which could be any of several types. "
+                f"{where}: tensor {name!r} has the dtype {self.code!r}, which names no tensor type for certain. "
                 "Save it as safetensors, or cast it to float32 first."
             )
 

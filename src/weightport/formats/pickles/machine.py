@@ -8,32 +8,25 @@ import codecs
 import pickle
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from itertools import repeat
 from typing import Any, BinaryIO
 
 from weightport.core.errors import FormatError, WeightportError
 from weightport.core.limits import MAX_TENSORS, MAX_TREE_NODES, check_limit
-from weightport.formats.pickles.graph import DICT, PERSISTENT, SET, Global, Node
+from weightport.formats.pickles.graph import DICT, MALFORMED, ORDERED_DICT, PERSISTENT, SET, Global, Node, Pickled
 
 # A tensor takes about 30 steps and 8 containers, so each one met raises the allowance by more than that.
-_MAX_CONTAINERS, _CONTAINERS_A_TENSOR = 500_000, 32
+_MAX_CONTAINERS, _CONTAINERS_A_TENSOR = 500_000, 20
 _STEPS_A_TENSOR = 100
 _MAX_STACK = 1_000_000
+_MAX_MEMO = 4_000_000
 _MAX_MARKS = 10_000
 _MAX_LINE_BYTES = 1 << 20
 _MAX_INTEGER_BYTES = 1024  # Python refuses to print one of twice that length.
 _STEPS_BETWEEN_CHECKS = 10_000
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
-_ARRAY_MAKERS = ("._reconstruct", "._frombuffer", "multiarray.scalar")
-
-
-@dataclass(frozen=True)
-class Pickled:
-    root: Any
-    persistent: list[Node]
-    """The references to data outside the pickle, in order."""
+_TENSOR_KINDS = ("._reconstruct", "._frombuffer", "multiarray.scalar", "._load_from_bytes", "._StorageInfo")
 
 
 def unpickle(stream: BinaryIO, size: int, where: str) -> Pickled:
@@ -42,7 +35,7 @@ def unpickle(stream: BinaryIO, size: int, where: str) -> Pickled:
         return _Machine(stream, size, where).run()
     except WeightportError:
         raise
-    except (EOFError, LookupError, ValueError, TypeError, AttributeError, struct.error) as error:
+    except (EOFError, struct.error, *MALFORMED) as error:
         if isinstance(error, EOFError) or stream.tell() >= size:
             raise FormatError(f"{where} is truncated: its pickle stops short. Download or copy it again.") from error
         raise FormatError(
@@ -61,7 +54,7 @@ class _Machine:
         self._marks: list[int] = []
         self._memo: list[Any] = []
         self._persistent: list[Node] = []
-        self._containers = self._arrays = 0
+        self._containers = self._tensors = 0
 
     def run(self) -> Pickled:
         read, operations = self._read, self._value_operations() | self._structure_operations()
@@ -73,15 +66,15 @@ class _Machine:
                 steps += _STEPS_BETWEEN_CHECKS
                 self._check_limits(steps)
         except _Stop:
-            return Pickled(self._stack.pop(), self._persistent)
+            return Pickled(self._stack.pop(), self._persistent, self._tensors, self._where)
 
     def _check_limits(self, steps: int) -> None:
-        tensors, where = len(self._persistent) + self._arrays, self._where
+        tensors, where = self._tensors, self._where
         check_limit(tensors, MAX_TENSORS, "tensors", where)
         check_limit(len(self._marks), _MAX_MARKS, "levels of nesting", where)
         check_limit(len(self._stack), _MAX_STACK, "unfinished values in a pickle", where)
         check_limit(self._containers, _MAX_CONTAINERS + _CONTAINERS_A_TENSOR * tensors, "pickled containers", where)
-        check_limit(len(self._memo), _MAX_STACK * 4 + _CONTAINERS_A_TENSOR * tensors, "memo entries", where)
+        check_limit(len(self._memo), _MAX_MEMO + _CONTAINERS_A_TENSOR * tensors, "memo entries", where)
         check_limit(steps, MAX_TREE_NODES + _STEPS_A_TENSOR * tensors, "pickle instructions", where)
 
     def _value_operations(self) -> dict[bytes, Callable[[], object]]:
@@ -195,7 +188,7 @@ class _Machine:
             memo.append(self._stack[-1])
             return
         # Some picklers skip numbers, but none has more of them than bytes.
-        check_limit(index, min(self._stream.tell(), _MAX_STACK * 4) + 0xFF, "memo entries", self._where)
+        check_limit(index, min(self._stream.tell(), _MAX_MEMO) + 0xFF, "memo entries", self._where)
         memo.extend(repeat(None, index + 1 - len(memo)))
         memo[index] = self._stack[-1]
 
@@ -226,14 +219,15 @@ class _Machine:
             raise TypeError("arguments must be a tuple")
         kind = callee.name if type(callee) is Global else "object"
         if kind == "copyreg._reconstructor":  # How protocols 0 and 1 spell NEWOBJ.
-            self._call(args[0], () if args[2] is None else args[2:], True)
+            cls, _, content = args
+            self._call(cls, () if content is None else (content,), True)
             return
-        if args and kind == "collections.OrderedDict":  # Python 2 passed it a list of pairs.
+        if args and kind == ORDERED_DICT:  # Python 2 passed it a list of pairs.
             self._containers += len(args[0])
             self._check_limits(0)
             self._dict([part for key, value in args[0] for part in (key, value)])
             return
-        self._arrays += kind.endswith(_ARRAY_MAKERS)
+        self._tensors += kind.endswith(_TENSOR_KINDS)
         self._make(Node(kind, args, is_instance))
 
     def _call_with_keywords(self, callee: Any, args: Any, keywords: Any) -> None:
@@ -250,6 +244,7 @@ class _Machine:
         if identifier[0] == "module":  # Legacy torch files keep a class with its source code.
             self._stack.append(identifier[1])
             return
+        self._tensors += 1
         self._persistent.append(Node(PERSISTENT, identifier))
         self._stack.append(self._persistent[-1])
 

@@ -4,8 +4,9 @@ from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
 from weightport.core.errors import FormatError
+from weightport.core.limits import MAX_RANK
 from weightport.formats.npy.records import Description
-from weightport.formats.pickles.graph import DICT, SET, Global, Node, members
+from weightport.formats.pickles.graph import DICT, ORDERED_DICT, SET, Global, Node, members
 from weightport.formats.pickles.trees import Reader, Unfolder, is_key
 from weightport.storage.files import MemoryFile
 from weightport.tensors.extras import Opaque
@@ -24,7 +25,7 @@ def _dict(unfolder: Unfolder, node: Node, name: str) -> Any:
 def _set(unfolder: Unfolder, node: Node, name: str) -> Any:
     items = unfolder.sequence(members(node), name)
     if node.args:
-        unfolder.spend(node.args[0])
+        unfolder.count_use(node.args[0])
     return set(items) if all(map(is_key, items)) else items
 
 
@@ -47,7 +48,11 @@ def _path(unfolder: Unfolder, node: Node, name: str) -> str:
 
 
 def _describe(dtype: Node, shape: Any, fortran_order: bool) -> Description:
-    if dtype.kind != "numpy.dtype" or type(shape) is not tuple or not all(type(size) is int for size in shape[:99]):
+    if (
+        dtype.kind != "numpy.dtype"
+        or type(shape) is not tuple
+        or not all(type(size) is int for size in shape[: MAX_RANK + 1])
+    ):
         raise TypeError("expected a dtype and a shape")
     code, order = dtype.args[0], dtype.state[1]
     if type(code) is Global:  # One of ml_dtypes' types.
@@ -62,8 +67,7 @@ def _array(unfolder: Unfolder, description: Description, content: Any, name: str
     where = unfolder.where
     description.check(where, name)
     if description.code.startswith("O"):
-        items = unfolder.unfold(content, name)
-        return items if description.shape else items[0]
+        return unfolder.unfold(content if description.shape else content[0], name)
     if description.type is None and not description.is_text:
         return Opaque("numpy.ndarray")
     data = unfolder.unfold(content, name)
@@ -85,7 +89,11 @@ def _reconstructed_array(unfolder: Unfolder, node: Node, name: str) -> Any:
 def _buffer_array(unfolder: Unfolder, node: Node, name: str) -> Any:
     content, dtype, shape, order, *axes = node.args
     array = _array(unfolder, _describe(dtype, shape, order == "F"), content, name)
-    return array.transpose(axes[0]) if order == "K" else array
+    return array.transpose(unfolder.unfold(axes[0], name)) if order == "K" else array
+
+
+def _jax_array(unfolder: Unfolder, node: Node, name: str) -> Any:
+    return _reconstructed_array(unfolder, Node(node.kind, state=node.args[2]), name)
 
 
 def _scalar(unfolder: Unfolder, node: Node, name: str) -> Any:
@@ -108,12 +116,13 @@ _NUMPY = {
 _PATHS = ("PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath")
 
 STANDARD_READERS: dict[str, Reader] = {
-    **dict.fromkeys((DICT, "collections.OrderedDict", "collections.defaultdict"), _dict),
+    **dict.fromkeys((DICT, ORDERED_DICT, "collections.defaultdict"), _dict),
     **dict.fromkeys((SET, "builtins.frozenset"), _set),
     **dict.fromkeys(("_codecs.encode", "builtins.bytes", "builtins.bytearray"), _bytes),
     **{f"{module}.{name}": _path for module in ("pathlib", "pathlib._local") for name in _PATHS},
     **{f"numpy.{core}.{name}": reader for core in ("core", "_core") for name, reader in _NUMPY.items()},
     "builtins.complex": _complex,
     "collections.Counter": first_argument,
+    "jax._src.array._reconstruct_array": _jax_array,
     "numpy.dtype": _dtype,
 }

@@ -1,13 +1,13 @@
 """From a pickle's graph to a tree of plain values and Tensors."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from weightport.core import trees
 from weightport.core.errors import FormatError, WeightportError
 from weightport.core.limits import MAX_DEPTH, MAX_HEADER_BYTES, check_limit
 from weightport.formats.npy.records import TextBudget
-from weightport.formats.pickles.graph import Global, Node, fields, state_dicts
+from weightport.formats.pickles.graph import MALFORMED, Global, Node, Pickled, state_dicts
 from weightport.tensors.checkpoint import Checkpoint
 from weightport.tensors.extras import Opaque
 from weightport.tensors.tensor import Tensor
@@ -15,30 +15,36 @@ from weightport.tensors.tensor import Tensor
 Reader = Callable[[Any, Node, str], Any]
 """`reader(unfolder, node, dotted name)` gives the value of one kind of Node, or raises one of MALFORMED."""
 
-MALFORMED = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
-
+_Result = TypeVar("_Result")
 _SCALARS = frozenset({type(None), bool, int, float})
 _SHORT = 64  # Bytes of text that count as one value.
 # A pickle may mention an object many times, and a tree has to repeat it: 300 bytes can unfold to a billion values.
-_MAX_REPEATED, _REPEATED_A_TENSOR = 1_000_000, 40
+_MAX_REPEATED, _REPEATED_A_TENSOR = 1_000_000, 100
 _CONTAINER_COST = 12
+_NAME_BYTES_A_TENSOR = 1000
 
 
 class Unfolder:
     """Kinds in `readers` are read by them. Any other object stands for its attributes, entries and items."""
 
-    def __init__(self, where: str, readers: Mapping[str, Reader]) -> None:
-        self.where = where
-        self.text_budget = TextBudget(where)
-        self._readers = readers
+    def __init__(self, pickled: Pickled, readers: Mapping[str, Reader]) -> None:
+        self.where = pickled.where
+        self.text_budget = TextBudget(self.where)
+        self._root, self._readers = pickled.root, readers
+        self._max_repeated = _MAX_REPEATED + _REPEATED_A_TENSOR * pickled.tensor_count
+        self._max_name_bytes = MAX_HEADER_BYTES + _NAME_BYTES_A_TENSOR * pickled.tensor_count
+        self._repeated = self._name_bytes = self._tensors_met = 0
+        # All by id(): the first three of values in the graph, the last of results.
         self._seen: set[int] = set()
-        self._open: set[int] = set()
+        self._ancestors: set[int] = set()
         self._tensors: dict[int, Tensor] = {}
         self._with_tensors: dict[int, Any] = {}
-        self._tensors_met = self._repeated = self._name_bytes = 0
 
-    def checkpoint(self, root: Any, **details: Any) -> Checkpoint:
-        tree = self.unfold(root, "")
+    def tree(self) -> Any:
+        return self.unfold(self._root, "")
+
+    def checkpoint(self, **details: Any) -> Checkpoint:
+        tree = self.tree()
 
         def children(node: Any) -> Any:
             return trees.plain_children(node) if id(node) in self._with_tensors or node is tree else None
@@ -52,44 +58,49 @@ class Unfolder:
             return value
         if kind is Global:
             return Opaque(value.name)
-        if identity in self._open:
+        if identity in self._ancestors:
             return Opaque("reference to a parent")
-        self._count(value, name)
+        self._admit(value, name)
         if kind in (str, bytes):
             return value
-        if identity in self._tensors:
-            self._tensors_met += 1
-            return self._tensors[identity]
         before = self._tensors_met
-        self._open.add(identity)
-        try:
-            result = self.read(value, name) if kind is Node else kind(self.sequence(value, name))
-        except WeightportError:
-            raise
-        except MALFORMED as error:
-            raise FormatError(f"{self.where} is damaged: {name!r} is malformed ({error}). Get a fresh copy.") from error
-        self._open.remove(identity)
+        result = self._tensors.get(identity) or self._unfold_container(value, name)
         if isinstance(result, Tensor):
             self._tensors[identity] = result
             self._tensors_met += 1
-        elif self._tensors_met > before:
-            self._with_tensors[id(result)] = result
-        return result
+            return result
+        return self._noted(result, before)
+
+    def _unfold_container(self, value: Any, name: str) -> Any:
+        self._ancestors.add(id(value))
+        try:
+            return self.read(value, name) if type(value) is Node else type(value)(self.sequence(value, name))
+        except WeightportError:
+            raise
+        except MALFORMED as error:
+            raise FormatError(
+                f"{self.where} is damaged: in its pickle, {name[:200]!r} is malformed: {error}. Get a fresh copy."
+            ) from error
+        finally:
+            self._ancestors.remove(id(value))
 
     def read(self, node: Node, name: str) -> Any:
         reader = self._readers.get(node.kind)
-        return reader(self, node, name) if reader else self.read_unknown(node, name)
+        if reader:
+            return reader(self, node, name)
+        attributes = {key: value for state in state_dicts(node) for key, value in self.fields(state).items()}
+        return self.read_unknown(node, attributes, name)
 
-    def read_unknown(self, node: Node, name: str) -> Any:
+    def read_unknown(self, node: Node, attributes: dict[str, Any], name: str) -> Any:
         """An object of a class that we do not know: what it holds, or else an Opaque."""
-        parts = {}
-        if (named := self.attributes(node)) or node.entries:
-            parts["named"] = self.mapping([*named.items(), *node.pairs()], name)
+        parts: dict[str, Any] = {}
+        if attributes or node.entries:
+            parts["named"] = self.mapping([*attributes.items(), *node.pairs()], name)
         if node.items:
             parts["items"] = self.sequence(node.items, name)
         if node.state is not None and not state_dicts(node):
             parts["state"] = self.unfold(node.state, name)
-        args = self.unfold(node.args, name)
+        args: Any = self.unfold(node.args, name) if node.args else ()
         # A call's arguments are no state, but tensors among them must not be lost.
         if self.holds_tensors(args) or (args and node.is_instance and not parts):
             is_named_tuple = node.is_instance and self.holds_tensors(args)
@@ -98,25 +109,56 @@ class Unfolder:
             return next(iter(parts.values()), Opaque(node.kind))
         return parts.pop("named", {}) | {f"__{key}__": value for key, value in parts.items()}
 
+    def sequence(self, items: Iterable[Any], name: str) -> list[Any]:
+        prefix, before = f"{name}." if name else "", self._tensors_met
+        result = [item if type(item) in _SCALARS else self.unfold(item, f"{prefix}{i}") for i, item in enumerate(items)]
+        return self._noted(result, before)
+
+    def mapping(self, pairs: Iterable[tuple[Any, Any]], name: str) -> dict[Any, Any]:
+        prefix, before = f"{name}." if name else "", self._tensors_met
+        result = {}
+        for position, (key, value) in enumerate(pairs):
+            if type(key) is not str or len(key) > _SHORT:
+                key = self._key(key, position, name)
+            is_short = type(value) in _SCALARS or (type(value) is str and len(value) <= _SHORT)
+            result[key] = value if is_short else self.unfold(value, f"{prefix}{key}")
+        return self._noted(result, before)
+
+    def _key(self, key: Any, position: int, name: str) -> Any:
+        """Keys that are classes or objects get text in their place."""
+        plain = self.unfold(key, name)
+        if is_key(plain):
+            return plain
+        if type(key) is Global:
+            return key.name
+        if type(key) is Node and len(key.args) == 1 and type(key.args[0]) in (str, int):  # A member of an Enum.
+            return f"{key.kind.rpartition('.')[2]}({self.unfold(key.args[0], name)})"
+        return f"#{position}"
+
     def fields(self, mapping: Any) -> dict[str, Any]:
-        """`graph.fields`, counted."""
-        if type(mapping) is Node:
-            self.spend(mapping)
-        return fields(mapping)
+        """The entries with text keys of a dict in the graph, not unfolded; nothing for any other value."""
+        if type(mapping) is not Node:
+            return {}
+        self.count_use(mapping)
+        return {key: value for key, value in mapping.pairs() if type(key) is str}
 
-    def attributes(self, node: Node) -> dict[str, Any]:
-        return {key: value for state in state_dicts(node) for key, value in self.fields(state).items()}
+    def holds_tensors(self, result: Any) -> bool:
+        return isinstance(result, Tensor) or id(result) in self._with_tensors
 
-    def _count(self, value: Any, name: str) -> None:
-        if len(self._open) > MAX_DEPTH:
-            check_limit(len(self._open), MAX_DEPTH, "levels of nesting", self.where)
+    def _noted(self, result: _Result, tensors_before: int) -> _Result:
+        if self._tensors_met > tensors_before:
+            self._with_tensors[id(result)] = result
+        return result
+
+    def _admit(self, value: Any, name: str) -> None:
         self._name_bytes += len(name)
-        if self._name_bytes > MAX_HEADER_BYTES:
-            check_limit(self._name_bytes, MAX_HEADER_BYTES, "bytes of names", self.where)
-        self.spend(value)
+        if len(self._ancestors) > MAX_DEPTH or self._name_bytes > self._max_name_bytes:
+            check_limit(len(self._ancestors), MAX_DEPTH, "levels of nesting", self.where)
+            check_limit(self._name_bytes, self._max_name_bytes, "bytes of names", self.where)
+        self.count_use(value)
 
-    def spend(self, value: Any) -> None:
-        """Count a use of a container or a string in the graph; any but the first draws on a budget."""
+    def count_use(self, value: Any) -> None:
+        """Any use but the first of a container or a string in the graph draws on a budget."""
         if id(value) not in self._seen:
             self._seen.add(id(value))
             return
@@ -124,37 +166,13 @@ class Unfolder:
             self._repeated += _CONTAINER_COST + len(value.items) + len(value.entries)
         elif value:
             self._repeated += len(value) // _SHORT if type(value) in (str, bytes) else _CONTAINER_COST + len(value)
-        limit = _MAX_REPEATED + _REPEATED_A_TENSOR * len(self._tensors)
-        check_limit(self._repeated, limit, "repeated values in a pickle", self.where)
-
-    def holds_tensors(self, result: Any) -> bool:
-        return isinstance(result, Tensor) or id(result) in self._with_tensors
-
-    def sequence(self, items: Iterable[Any], name: str) -> list[Any]:
-        prefix, unfold = f"{name}." if name else "", self.unfold
-        return [item if type(item) in _SCALARS else unfold(item, f"{prefix}{i}") for i, item in enumerate(items)]
-
-    def mapping(self, pairs: Iterable[tuple[Any, Any]], name: str) -> dict[Any, Any]:
-        prefix, result = f"{name}." if name else "", {}
-        for position, (key, value) in enumerate(pairs):
-            if type(key) is not str or len(key) > _SHORT:
-                key = self.key(key, position, name)
-            result[key] = value if type(value) in _SCALARS else self.unfold(value, f"{prefix}{key}")
-        return result
-
-    def key(self, key: Any, position: int, name: str) -> Any:
-        """A key or a set's member that is safe to hash and can stand in a name."""
-        plain = self.unfold(key, name)
-        if is_key(plain):
-            return plain
-        if type(key) is Node and len(key.args) == 1 and type(key.args[0]) in (str, int):  # A member of an Enum.
-            return f"{key.kind.rpartition('.')[2]}({self.unfold(key.args[0], name)})"
-        return f"#{position}"
+        check_limit(self._repeated, self._max_repeated, "repeated values in a pickle", self.where)
 
 
 def is_key(value: Any) -> bool:
     """Whether a plain value is quick to hash, and spells the same name each time."""
     if type(value) is tuple:
         return all(map(is_key, value))
-    # Any number of longer integers can be made to have one hash.
-    return value.bit_length() <= 64 if type(value) is int else value is None or type(value) in (str, bytes, bool, float)
+    if type(value) is int:
+        return value.bit_length() <= 64  # Any number of longer ones can be made to have one hash.
+    return value is None or type(value) in (str, bytes, bool, float)

@@ -4,9 +4,9 @@ import pickle
 from typing import BinaryIO
 
 from weightport.core.errors import FormatError, WeightportError
-from weightport.formats.pickles.graph import Node
+from weightport.formats.pickles.graph import MALFORMED, Node, Pickled
 from weightport.formats.pickles.machine import unpickle
-from weightport.formats.pickles.trees import MALFORMED
+from weightport.formats.pytorch import SAVED_BY_TORCH
 from weightport.formats.pytorch.objects import TorchUnfolder
 from weightport.formats.pytorch.storages import Storage, parse_reference
 from weightport.formats.request import Request
@@ -29,24 +29,29 @@ def _is_tar(head: bytes) -> bool:
 
 
 def read(file: File, request: Request) -> Checkpoint:
-    stream = file.stream()
-    if _is_tar(stream.read(2048)):
+    if _is_tar(bytes(file.read(0, min(file.size, 2048)))):
         raise FormatError(
             f"{file.name} is in torch's tar format from before 2017, which weightport does not read. "
             "If you trust it, load it with torch.load(weights_only=False) and save it again."
         )
-    stream.seek(0)
+    content, storages = read_pickles(file)
+    unfolder = TorchUnfolder(content, lambda key, _: storages[key])
+    return unfolder.checkpoint(format="torch-legacy", metadata=dict(SAVED_BY_TORCH))
+
+
+def read_pickles(file: File) -> tuple[Pickled, dict[str, Storage]]:
+    """The saved object, and its storages by key."""
+    stream = file.stream()
     # The third describes the machine, but storages are little-endian on every one.
     _, version, _, content, keys = (unpickle(stream, file.size, file.name) for _ in range(5))
     if version.root != _VERSION:
         raise FormatError(f"{file.name} is damaged: it has an unknown version of torch's legacy format.")
     try:
-        storages = _find_storages(file, stream, keys.root, content.persistent)
+        return content, _find_storages(file, stream, keys.root, content.persistent)
     except WeightportError:
         raise
     except MALFORMED as error:
         raise FormatError(f"{file.name} is damaged: its list of storages is malformed. Get a fresh copy.") from error
-    return TorchUnfolder(file.name, lambda key, _: storages[key]).checkpoint(content.root, format="torch-legacy")
 
 
 def _find_storages(file: File, stream: BinaryIO, keys: list[str], nodes: list[Node]) -> dict[str, Storage]:

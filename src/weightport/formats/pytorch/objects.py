@@ -1,82 +1,86 @@
 """Readers for the objects that torch pickles: tensors, their wrappers, and modules."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
-from weightport.formats.pickles.graph import PERSISTENT, Node, members
+from weightport.core.dtypes import DType
+from weightport.formats.pickles.graph import PERSISTENT, Node, Pickled, members
 from weightport.formats.pickles.standard import STANDARD_READERS, first_argument
 from weightport.formats.pickles.trees import Reader, Unfolder
 from weightport.formats.pytorch.dtypes import TORCH_TYPES
-from weightport.formats.pytorch.storages import Storages, parse_reference, unsupported, window, with_flags
+from weightport.formats.pytorch.storages import Storage, Storages, parse_reference, unsupported, window, with_flags
+from weightport.tensors.extras import Opaque
 from weightport.tensors.tensor import Tensor
 
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+_FROM_TYPE = "torch._tensor._rebuild_from_type"
 
 
 class TorchUnfolder(Unfolder):
     """`scripted` has the names of the parameters and buffers of each TorchScript class."""
 
-    def __init__(self, where: str, storages: Storages, scripted: Mapping[str, Collection[str]] | None = None) -> None:
-        super().__init__(where, _READERS)
-        self.storages = storages
-        self._scripted = scripted or {}
+    def __init__(self, pickled: Pickled, storages: Storages, scripted: Mapping[str, Collection[str]] = {}) -> None:
+        super().__init__(pickled, _READERS)
+        self._storages, self._scripted = storages, scripted
 
-    def read_unknown(self, node: Node, name: str) -> Any:
+    def storage(self, node: Node, name: str) -> tuple[Storage, DType]:
+        """The storage that a node refers to, and the type of its elements."""
+        reference = parse_reference(node, self.where)
+        return reference.narrow(self._storages(reference.key, name)), reference.type
+
+    def read_unknown(self, node: Node, attributes: dict[str, Any], name: str) -> Any:
         """A module of any class reads as its state dict."""
-        named = self.attributes(node)
-        if node.kind in self._scripted and named:
-            own = [(key, value) for key, value in named.items() if key in self._scripted[node.kind]]
-            below = [(key, value) for key, value in named.items() if getattr(value, "kind", None) in self._scripted]
-        elif all(isinstance(named.get(part), Node) for part in _MODULE_PARTS):
-            own, below = list(self._own_state(named)), list(self.fields(named["_modules"]).items())
+        if node.kind in self._scripted and attributes:
+            own = {key: value for key, value in attributes.items() if key in self._scripted[node.kind]}
+            below = {key: value for key, value in attributes.items() if getattr(value, "kind", "") in self._scripted}
+        elif all(type(attributes.get(part)) is Node for part in _MODULE_PARTS):
+            own, below = self._own_state(attributes), self.fields(attributes["_modules"])
         else:
-            return super().read_unknown(node, name)
-        state = {key: value for key, value in self.mapping(own, name).items() if value is not None}
-        for key, child in self.mapping(below, name).items():
-            if isinstance(child, dict):
+            return super().read_unknown(node, attributes, name)
+        state = {key: value for key, value in self.mapping(own.items(), name).items() if value is not None}
+        for key, child in self.mapping(below.items(), name).items():
+            if type(child) is dict:
                 state.update({f"{key}.{inner}": value for inner, value in child.items()})
             elif self.holds_tensors(child):
                 state[key] = child
-        return state
+        return state or Opaque(node.kind)
 
-    def _own_state(self, named: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-        unsaved = members(named.get("_non_persistent_buffers_set", ()))
-        self.spend(unsaved)
+    def _own_state(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        unsaved = members(attributes.get("_non_persistent_buffers_set", ()))
+        self.count_use(unsaved)
         skipped = {key for key in unsaved if type(key) is str}
-        yield from self.fields(named["_parameters"]).items()
-        yield from ((key, value) for key, value in self.fields(named["_buffers"]).items() if key not in skipped)
+        buffers = {key: value for key, value in self.fields(attributes["_buffers"]).items() if key not in skipped}
+        return self.fields(attributes["_parameters"]) | buffers
 
 
 def _tensor(unfolder: TorchUnfolder, node: Node, name: str) -> Tensor:
-    storage, offset, shape, strides, *more = node.args[:8]
-    key, element, _, view = parse_reference(storage, unfolder.where)
-    if type(offset) is not int:
-        raise TypeError("expected an offset")
-    first = view.start * element.itemsize if view else 0
+    reference, offset, shape, strides, *more = node.args[:8]
+    storage, element = unfolder.storage(reference, name)
     if node.kind.endswith("v3"):
         dtype = more.pop(2).name
         if dtype not in TORCH_TYPES:
             raise unsupported(unfolder.where, f"tensor {name!r}", dtype)
         element = TORCH_TYPES[dtype]
-    tensor = window(unfolder.storages(key, name), name, first + offset * element.itemsize, shape, strides, element)
+    tensor = window(storage, name, offset, shape, strides, element)
     return with_flags(tensor, unfolder.fields(more[2])) if len(more) > 2 else tensor
 
 
 def _bare_storage(unfolder: TorchUnfolder, node: Node, name: str) -> Tensor:
-    key, element, count, view = parse_reference(node, unfolder.where)
-    view = range(count) if view is None else view
-    return window(unfolder.storages(key, name), name, view.start * element.itemsize, (len(view),), (1,), element)
+    storage, element = unfolder.storage(node, name)
+    return window(storage, name, 0, (storage.size // element.itemsize,), (1,), element)
 
 
 def _subclass(unfolder: Unfolder, node: Node, name: str) -> Any:
     """A tensor with a class or attributes of its own. One that only wraps others reads as its attributes."""
     rebuild, _, args, state = node.args
-    inner = Node(rebuild.name, args)
-    if inner.kind == node.kind:
+    if rebuild.name.startswith(_FROM_TYPE) or type(args) is not tuple:
         raise TypeError("expected a tensor")
-    inner.state = state
-    return unfolder.read(inner, name)
+    return unfolder.read(Node(rebuild.name, args, state=state), name)
+
+
+def _graph_module(unfolder: Unfolder, node: Node, name: str) -> Any:
+    return unfolder.read(Node("torch.fx.GraphModule", state=node.args[0]), name)
 
 
 def _device(unfolder: Unfolder, node: Node, name: str) -> str:
@@ -109,8 +113,9 @@ _READERS: dict[str, Reader] = {
     **{f"torch._utils._rebuild_tensor{version}": _tensor for version in ("", "_v2", "_v3")},
     **{f"torch._utils._rebuild_{function}": partial(_refuse, kind) for function, kind in _UNREADABLE.items()},
     **dict.fromkeys(_WRAPPERS, first_argument),
-    "torch._tensor._rebuild_from_type": _subclass,
-    "torch._tensor._rebuild_from_type_v2": _subclass,
+    **dict.fromkeys((_FROM_TYPE, f"{_FROM_TYPE}_v2"), _subclass),
+    "torch.fx.graph_module.reduce_graph_module": _graph_module,
+    "torch.storage._load_from_bytes": _bare_storage,
     "torch.device": _device,
     PERSISTENT: _bare_storage,
 }

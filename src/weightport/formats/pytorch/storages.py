@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from math import prod
+from operator import index
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,15 +28,6 @@ _ELEMENT_TYPES = {
 }
 
 
-class Reference(NamedTuple):
-    """How a pickle names a storage. Old files may take only `view`, a range of its elements."""
-
-    key: str
-    type: DType
-    length: int
-    view: range | None
-
-
 class Storage(NamedTuple):
     file: File
     start: int
@@ -44,19 +36,38 @@ class Storage(NamedTuple):
     big_endian: bool = False
 
 
+class Reference(NamedTuple):
+    """How a pickle names a storage. Old files may take only `view`, a range of its elements."""
+
+    key: str
+    type: DType
+    length: int
+    view: range | None
+
+    def narrow(self, storage: Storage) -> Storage:
+        if self.view is None:
+            return storage
+        skipped, size = self.view.start * self.type.itemsize, len(self.view) * self.type.itemsize
+        if not 0 <= skipped <= storage.size - size:
+            raise ValueError("a view lies outside its storage")
+        return storage._replace(start=storage.start + skipped, size=size)
+
+
 Storages = Callable[[str, str], Storage]
 """Finds the storage with a key, for the tensor with a name."""
 
 
 def parse_reference(node: Node, where: str) -> Reference:
-    tag, storage_class, key, _, count, *rest = node.args
+    tag, storage_class, key, _, count, *rest = node.args[:6]
     if node.kind != PERSISTENT or tag != "storage" or type(key) is not str or type(count) is not int:
         raise TypeError("expected a storage")
     element = _ELEMENT_TYPES.get(storage_class.name)
     if element is None:
         raise unsupported(where, "a tensor", "quantized" if _is_quantized(node) else storage_class.name)
-    view = range(rest[0][1], rest[0][1] + rest[0][2]) if rest and rest[0] else None
-    return Reference(key, element, count, view)
+    if not rest or rest[0] is None:
+        return Reference(key, element, count, None)
+    _, first, length = rest[0]
+    return Reference(key, element, count, range(first, index(first) + index(length)))
 
 
 def refuse_quantized(references: Iterable[Node], where: str) -> None:
@@ -74,9 +85,9 @@ def unsupported(where: str, tensor: str, kind: str) -> FormatError:
     return FormatError(f"{where}: {tensor} is {kind}, which weightport cannot read. In torch, save its {fix} instead.")
 
 
-def window(storage: Storage, name: str, first: int, shape: Any, strides: Any, type: DType) -> Tensor:
-    """The tensor that starts `first` bytes into a storage. `strides` count elements."""
-    where = storage.file.name
+def window(storage: Storage, name: str, offset: Any, shape: Any, strides: Any, type: DType) -> Tensor:
+    """A tensor in a storage, as a pickle describes it: `offset` and `strides` count elements."""
+    where, first = storage.file.name, index(offset) * type.itemsize
     if not (_is_shape(shape) and _is_shape(strides) and len(shape) == len(strides)):
         raise TypeError("expected a shape and its strides")
     check_shape(shape, where, name)

@@ -13,7 +13,9 @@ import numpy as np
 from weightport.core.dtypes import DType
 from weightport.core.errors import FormatError
 from weightport.core.limits import MAX_DEPTH, check_limit
+from weightport.core.trees import TreePath, name_of
 from weightport.engine.layout import Layout
+from weightport.formats.common import cannot_hold
 from weightport.formats.pytorch.dtypes import STORAGE_TYPES, TORCH_TYPES, UNTYPED_STORAGE
 from weightport.formats.zip.writing import NewMember, zip_layout
 from weightport.tensors.checkpoint import Checkpoint
@@ -49,7 +51,7 @@ class _Pickler:
         self.parts: list[bytes] = []
         self.storages: dict[Hashable, tuple[int, Tensor]] = {}
 
-    def add(self, value: Any, path: tuple[Any, ...]) -> None:
+    def add(self, value: Any, path: TreePath) -> None:
         if isinstance(value, Tensor):
             self._add_tensor(value, path)
         elif isinstance(value, np.generic | np.ndarray):
@@ -68,9 +70,9 @@ class _Pickler:
             self.add(list(value), path)
             self.parts.append(pickle.TUPLE1 + pickle.REDUCE)
         else:
-            self.parts.append(_scalar(value) or _refuse(path, f"a {type(value).__name__}"))
+            self.parts.append(_scalar(value) or _refuse(value, path))
 
-    def _add_items(self, empty: bytes, items: Iterable[tuple[Any, Any]], fill: bytes, path: tuple[Any, ...]) -> None:
+    def _add_items(self, empty: bytes, items: Iterable[tuple[Any, Any]], fill: bytes, path: TreePath) -> None:
         check_limit(len(path), MAX_DEPTH, "levels of nesting", "the tree")
         self.parts.append(empty + pickle.MARK)
         for count, (key, value) in enumerate(items, 1):
@@ -83,10 +85,10 @@ class _Pickler:
                 self.parts.append(fill + pickle.MARK)
         self.parts.append(fill)
 
-    def _add_tensor(self, tensor: Tensor, path: tuple[Any, ...]) -> None:
+    def _add_tensor(self, tensor: Tensor, path: TreePath) -> None:
         shape, block = tensor.shape, tensor.type.block
         if tensor.type not in _DTYPE_NAMES or (block > 1 and (not shape or shape[-1] % block)):
-            _refuse(path, f"{tensor.type} {list(shape)}")
+            raise cannot_hold("A torch file", name_of(path), tensor)
         # Tied weights share one storage, as they do when torch saves them.
         identity: Hashable = tensor
         if type(tensor) is Stored:
@@ -108,7 +110,7 @@ def _around_key(shape: Shape, type: DType) -> tuple[bytes, bytes]:
     )
     after = (
         _text("cpu") + _integer(prod(shape) * (1 if is_typed else type.itemsize)) + pickle.TUPLE + pickle.BINPERSID,
-        _integer(0) + _sizes(shape) + _sizes(row_major_strides([max(size, 1) for size in shape])),
+        _integer(0) + _sizes(shape) + _sizes(row_major_strides(tuple(max(size, 1) for size in shape))),
         pickle.NEWFALSE + _call("collections.OrderedDict"),  # No gradient, no hooks.
         b"" if is_typed else _global(_DTYPE_NAMES[type]),
         pickle.TUPLE + pickle.REDUCE,
@@ -166,6 +168,8 @@ def _call(name: str, *args: float | str) -> bytes:
     return _global(name) + pickle.MARK + b"".join(_scalar(arg) or b"" for arg in args) + pickle.TUPLE + pickle.REDUCE
 
 
-def _refuse(path: tuple[Any, ...], what: str) -> bytes:
-    name = ".".join(map(str, path))
-    raise FormatError(f"A torch file cannot hold {name!r}, which is {what}. Cast it, dequantize it or leave it out.")
+def _refuse(value: Any, path: TreePath) -> bytes:
+    raise FormatError(
+        f"{name_of(path)!r} is a {type(value).__name__}, which torch's safe mode would not load. "
+        "Leave it out, or turn it into arrays, numbers, text and containers of those."
+    )

@@ -9,6 +9,7 @@ from weightport.core.errors import FormatError
 from weightport.core.limits import MAX_HEADER_BYTES, check_limit
 from weightport.engine.layout import Layout
 from weightport.formats.pickles.machine import unpickle
+from weightport.formats.pytorch import SAVED_BY_TORCH
 from weightport.formats.pytorch.objects import TorchUnfolder
 from weightport.formats.pytorch.storages import Storage, refuse_quantized
 from weightport.formats.request import Request
@@ -42,7 +43,7 @@ def read(file: File, request: Request) -> Checkpoint:
     checkpoint = _read_pickle(archive, top, "data", dict(_script_classes(archive, top)) if is_script else {})
     if is_script and not checkpoint:  # Freezing turns a module's weights into constants of its code.
         checkpoint = _read_pickle(archive, top, "constants", {})
-    return replace(checkpoint, metadata=read_metadata(archive))
+    return replace(checkpoint, metadata=read_metadata(archive, dict(SAVED_BY_TORCH)))
 
 
 def _read_pickle(archive: Archive, top: str, stem: str, scripted: dict[str, set[str]]) -> Checkpoint:
@@ -58,7 +59,7 @@ def _read_pickle(archive: Archive, top: str, stem: str, scripted: dict[str, set[
 
     data = archive.read(archive.member(f"{top}{stem}.pkl"))
     pickled = unpickle(io.BytesIO(data), len(data), where)
-    checkpoint = TorchUnfolder(where, storage, scripted).checkpoint(pickled.root, format="torch-zip")
+    checkpoint = TorchUnfolder(pickled, storage, scripted).checkpoint(format="torch-zip")
     refuse_quantized(pickled.persistent, where)
     return checkpoint
 

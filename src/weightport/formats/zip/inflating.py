@@ -20,7 +20,7 @@ class Cursor:
 
     def __init__(self, file: File, member: Member, consumed: int = 0, state: Any = None) -> None:
         self._file, self._member, self._consumed = file, member, consumed
-        self._state = state or zlib_ng.decompressobj(-zlib_ng.MAX_WBITS)
+        self._state: Any = state or zlib_ng.decompressobj(-zlib_ng.MAX_WBITS)
 
     def copy(self) -> "Cursor":
         return Cursor(self._file, self._member, self._consumed, self._state.copy())
@@ -33,7 +33,7 @@ class Cursor:
             stored = self._file.read(self._member.start + self._consumed, length)
             try:
                 parts.append(self._state.decompress(stored, count))
-            except zlib_ng.error as error:
+            except zlib_ng.error as error:  # type: ignore[misc]
                 raise self._damaged() from error
             if not parts[-1] and (self._state.eof or not stored):
                 raise self._damaged()

@@ -1,0 +1,42 @@
+"""A bare pickle of NumPy, JAX or torch arrays, as Haiku and Detectron users save them. It is read whole."""
+
+from weightport.core.dtypes import DType
+from weightport.core.errors import FormatError
+from weightport.formats.pickles.graph import Node
+from weightport.formats.pickles.machine import unpickle
+from weightport.formats.pytorch.legacy import read_pickles
+from weightport.formats.pytorch.objects import TorchUnfolder
+from weightport.formats.pytorch.storages import Storage, parse_reference
+from weightport.formats.request import Request
+from weightport.storage.files import File, MemoryFile
+from weightport.tensors.checkpoint import Checkpoint
+
+_OPENINGS = (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5")
+
+
+def sniff(head: bytes, file: File) -> bool:
+    return head.startswith(_OPENINGS)
+
+
+def read(file: File, request: Request) -> Checkpoint:
+    stream = file.stream()
+    pickled = unpickle(stream, file.size, file.name)
+    if stream.tell() < file.size:
+        raise FormatError(f"{file.name} is damaged, or is no checkpoint: more follows its first pickle.")
+    checkpoint = _PlainUnfolder(pickled, _no_storages).checkpoint(format="pickle")
+    if not checkpoint:
+        raise FormatError(f"{file.name} is a pickle that holds no tensors. Nothing in it was run.")
+    return checkpoint
+
+
+def _no_storages(key: str, name: str) -> Storage:
+    raise LookupError("a bare pickle has no storages beside it")
+
+
+class _PlainUnfolder(TorchUnfolder):
+    """Outside `torch.save`, a storage pickles itself as the bytes of a whole legacy file."""
+
+    def storage(self, node: Node, name: str) -> tuple[Storage, DType]:
+        content, storages = read_pickles(MemoryFile(self.unfold(node.args[0], name), self.where))
+        reference = parse_reference(content.root, self.where)
+        return storages[reference.key], reference.type

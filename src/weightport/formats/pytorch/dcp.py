@@ -1,0 +1,169 @@
+"""torch.distributed.checkpoint (DCP) folders: a pickled index, and files of chunks, each a whole torch zip file."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Annotated, Any
+
+import msgspec
+
+from weightport.core import trees
+from weightport.core.errors import FormatError, NotFoundError
+from weightport.core.limits import MAX_DEPTH, MAX_RANK
+from weightport.core.names import natural_key
+from weightport.formats.pickles.graph import Node
+from weightport.formats.pickles.machine import unpickle
+from weightport.formats.pickles.standard import STANDARD_READERS, first_argument
+from weightport.formats.pickles.trees import Unfolder
+from weightport.formats.pytorch import SAVED_BY_TORCH
+from weightport.formats.pytorch.chunks import Chunk, assemble, read_saved
+from weightport.formats.pytorch.dtypes import TORCH_TYPES
+from weightport.formats.pytorch.storages import unsupported
+from weightport.formats.request import Request
+from weightport.storage.files import File, Window
+from weightport.storage.locations import Location
+from weightport.tensors.checkpoint import Checkpoint
+from weightport.tensors.derived import zeros
+from weightport.tensors.strided import check_shape
+from weightport.tensors.tensor import Tensor
+
+_INDEX = re.compile(r"(__\d+)?\.metadata")
+_Shape = Annotated[tuple[Annotated[int, msgspec.Meta(ge=0)], ...], msgspec.Meta(max_length=MAX_RANK)]
+_Path = Annotated[tuple[str | int, ...], msgspec.Meta(max_length=MAX_DEPTH)]
+
+
+class _Box(msgspec.Struct):
+    offsets: _Shape
+    sizes: _Shape
+
+
+class _TensorEntry(msgspec.Struct):
+    properties: Annotated[tuple[Any, ...], msgspec.Meta(min_length=1)]
+    size: _Shape
+    chunks: list[_Box]
+
+
+class _Span(msgspec.Struct):
+    relative_path: str
+    offset: int
+    length: int
+    transform_descriptors: list[str] = []
+
+
+class _Index(msgspec.Struct):
+    state_dict_metadata: dict[str, _TensorEntry | None]
+    storage_data: dict[tuple[str, _Shape | None], _Span]
+    planner_data: dict[str, _Path] | None = None
+
+
+def _chunk_key(unfolder: Unfolder, node: Node, name: str) -> Any:
+    attributes = unfolder.mapping(unfolder.fields(node.state).items(), name)
+    return attributes["fqn"], attributes.get("offset")
+
+
+_READERS = {
+    **STANDARD_READERS,
+    "torch.Size": first_argument,
+    "torch.distributed.checkpoint.metadata.MetadataIndex": _chunk_key,
+    "torch.distributed.checkpoint.metadata.BytesStorageMetadata": lambda *_: None,
+}
+
+
+def sniff_folder(names: Sequence[str], folder: Location | None = None) -> bool:
+    return list(names) == [".metadata"] or any(name.endswith(".distcp") for name in names)
+
+
+def read_folder(request: Request) -> Checkpoint:
+    folder = request.location
+    index = _read_indexes(folder)
+    with ExitStack() as opened:
+        files = {}
+        for path in dict.fromkeys(span.relative_path for span in index.storage_data.values()):
+            if not (folder / path).is_file():
+                raise NotFoundError(f"{folder} lacks {path!r}, which its index names. Fetch every rank's files.")
+            files[path] = (folder / path).open()
+            opened.callback(files[path].close)
+        spans = {key: _window(files[span.relative_path], span, key[0]) for key, span in index.storage_data.items()}
+        values = {name: _value(name, entry, spans, request) for name, entry in index.state_dict_metadata.items()}
+        tree = _nest(values, index.planner_data or {})
+        checkpoint = Checkpoint.from_tree(tree, str(folder), format="torch-dcp", metadata=dict(SAVED_BY_TORCH))
+        return replace(checkpoint, closers=(opened.pop_all().close,))
+
+
+def _read_indexes(folder: Location) -> _Index:
+    """The folder's index. Ranks that saved without talking to each other have one each, with their own chunks."""
+    names = sorted(filter(_INDEX.fullmatch, folder.names()), key=natural_key)
+    if not names:
+        raise FormatError(
+            f"{folder} is a torch distributed checkpoint without its `.metadata` file. Either the save did not "
+            "finish, or a copy left hidden files out."
+        )
+    merged, *others = (_read_index(folder / name) for name in ([".metadata"] if ".metadata" in names else names))
+    for other in others:
+        merged.storage_data = other.storage_data | merged.storage_data
+        merged.planner_data = (other.planner_data or {}) | (merged.planner_data or {})
+        for name, entry in other.state_dict_metadata.items():
+            known = merged.state_dict_metadata.setdefault(name, entry)
+            if known and entry and known is not entry:
+                known.chunks += entry.chunks
+    return merged
+
+
+def _read_index(location: Location) -> _Index:
+    file = location.open()
+    try:
+        return msgspec.convert(Unfolder(unpickle(file.stream(), file.size, file.name), _READERS).tree(), _Index)
+    except msgspec.ValidationError as error:
+        raise FormatError(f"{file.name} is damaged, or is no torch distributed index: {error}.") from error
+    finally:
+        file.close()
+
+
+def _window(file: File, span: _Span, name: str) -> File:
+    if span.transform_descriptors:
+        raise FormatError(
+            f"{file.name}: {name!r} was saved through {', '.join(span.transform_descriptors)!r}, which weightport "
+            "cannot undo. In torch, save it again without stream extensions."
+        )
+    file.require(span.offset, span.length, f"a chunk of {name!r}")
+    return Window(file, span.offset, span.length, f"{file.name} (at {name!r})")
+
+
+def _value(name: str, entry: _TensorEntry | None, spans: Mapping[Any, File], request: Request) -> Any:
+    if entry is None and (name, None) in spans:
+        return read_saved(spans[name, None], request)
+    tensor = entry and _tensor(name, entry, spans, request)
+    if tensor is None:
+        raise FormatError(
+            f"{request.location} is incomplete: its chunks do not cover {name!r} exactly once. Fetch it again."
+        )
+    return tensor
+
+
+def _tensor(name: str, entry: _TensorEntry, spans: Mapping[Any, File], request: Request) -> Tensor | None:
+    dtype = getattr(entry.properties[0], "kind", "of an unknown type")
+    type = TORCH_TYPES.get(dtype)
+    if type is None or type.kind == "packed":
+        raise unsupported(str(request.location), f"tensor {name!r}", dtype)
+    check_shape(entry.size, str(request.location), name)
+    if 0 in entry.size:
+        return zeros(entry.size, type)
+    chunks = [
+        Chunk(spans[name, box.offsets], box.offsets, box.sizes, type, request)
+        for box in entry.chunks
+        if (name, box.offsets) in spans and len(box.offsets) == len(box.sizes) == len(entry.size) and all(box.sizes)
+    ]
+    return assemble(chunks, entry.size)
+
+
+def _nest(values: Mapping[str, Any], recorded: Mapping[str, trees.TreePath]) -> Any:
+    """The tree that torch flattened, or the flat names where its record of their paths is missing or unsound."""
+    paths = {name: recorded.get(name, ()) for name in values}
+    inner = {path[:depth] for path in paths.values() for depth in range(len(path))}
+    if any(not path or trees.name_of(path) != name or path in inner for name, path in paths.items()):
+        return values
+    return trees.unflatten(
+        (tuple(trees.ListIndex(key) if type(key) is int else key for key in path), values[name])
+        for name, path in paths.items()
+    )
