@@ -1,0 +1,1 @@
+"""The Rust framework burn: its `.bpk` packs and `.mpk` records."""

@@ -1,0 +1,171 @@
+"""burn's named records (`.mpk`): a module's fields as a MessagePack tree, with nil for each constant."""
+
+import base64
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from weightport.core import trees
+from weightport.core.errors import FormatError
+from weightport.engine.layout import Layout
+from weightport.formats import msgpack
+from weightport.formats.burn import parameters
+from weightport.formats.common import CONVENTION_KEY
+from weightport.formats.request import Request
+from weightport.storage.files import File
+from weightport.tensors.checkpoint import Checkpoint
+from weightport.tensors.skeleton import with_skeleton
+from weightport.tensors.tensor import Tensor
+
+_RECORDER = re.compile(rb"burn_core::record::\w+::(\w+)Recorder")
+_NAMED = b"\x83\xa8metadata"
+_OURS = "weightport"  # Both the version that we state and the key of our metadata. burn reads neither.
+_SETTINGS = "burn_core::record::settings::FullPrecisionSettings"
+_METADATA = {
+    "float": "f32",
+    "int": "i32",
+    "format": f"burn_core::record::file::NamedMpkFileRecorder<{_SETTINGS}>",
+    "version": _OURS,
+    "settings": "FullPrecisionSettings",
+}
+_ID = re.compile(r"[0-9a-v]{13}")
+_POSITION = re.compile(r"0|[1-9][0-9]{0,4}")
+_MAX_TENSOR_BYTES = (1 << 32) - 1
+
+
+def sniff(head: bytes, file: File) -> bool:
+    return _RECORDER.search(head[:160]) is not None
+
+
+def read(file: File, request: Request) -> Checkpoint:
+    head = file.read(0, min(file.size, 160))
+    if not head.startswith(_NAMED):
+        recorder = found[1].decode() if (found := _RECORDER.search(head)) else ""
+        encoding = "bincode, which holds no field names" if recorder.startswith("Bin") else "an encoding we do not read"
+        raise FormatError(
+            f"{file.name} was written by burn's {recorder}Recorder in {encoding}. "
+            "Load it in burn and save it as .bpk, or with NamedMpkFileRecorder."
+        )
+    unpacker = _RecordUnpacker(file)
+    match unpacker.document():
+        case {"metadata": {"version": str(version)} as stated, "item": item}:
+            ours = stated.get(_OURS, {})
+        case _:
+            raise unpacker.damaged("the record has no metadata or no item")
+    if not isinstance(ours, dict) or not all(isinstance(text, str) for pair in ours.items() for text in pair):
+        raise unpacker.damaged("its metadata is malformed")
+    metadata = ours if version == _OURS else {CONVENTION_KEY: "burn", "version": version}
+    metadata |= parameters.ids_as_metadata(unpacker.ids)
+    return Checkpoint.from_tree(item, file.name, format="burn", metadata=metadata)
+
+
+class _RecordUnpacker(msgpack.Unpacker):
+    def __init__(self, file: File) -> None:
+        super().__init__(file)
+        self.ids: dict[str, int] = {}
+
+    def binary(self, length: int, name: str, depth: int) -> Any:
+        if not name.endswith(".bytes"):
+            return self.take(length)
+        return msgpack.Span(self.skip(length, f"tensor {_tensor_name(name.removesuffix('.bytes'))!r}"), length)
+
+    def map(self, length: int, name: str, depth: int) -> Any:
+        entries = super().map(length, name, depth)
+        match entries:
+            case {"bytes": msgpack.Span(offset, size), "shape": list(shape), "dtype": code}:
+                if not all(type(size) is int for size in shape):
+                    raise self.damaged(f"the shape of tensor {_tensor_name(name)!r} is malformed")
+                return parameters.tensor_at(self.file, _tensor_name(name), offset, size, tuple(shape), code)
+            case {"bytes": msgpack.Span(offset, size)}:
+                return {**entries, "bytes": bytes(self.file.read(offset, size))}
+            case {"id": str(id), "param": Tensor() as tensor}:
+                if _ID.fullmatch(id):
+                    self.ids[_tensor_name(name)] = int.from_bytes(base64.b32hexdecode(id.upper() + "==="), "little")
+                return tensor
+            case {"id": str(), "param": {"value": _}}:
+                raise FormatError(
+                    f"{self.file.name} holds {_tensor_name(name)!r} as burn before 0.14 did, which we do not read. "
+                    "Load it in burn 0.14 with the feature record-backward-compat, and save it again."
+                )
+            case {"id": str(), "param": _}:
+                raise self.damaged(f"tensor {_tensor_name(name)!r} is malformed")
+        return entries
+
+
+def _tensor_name(name: str) -> str:
+    return name.removesuffix(".param").partition(".")[2]
+
+
+def layout(checkpoint: Checkpoint) -> Layout:
+    tree = checkpoint.tree(lazy=True)
+    fields = _fields(tree)
+    metadata = dict(checkpoint.metadata) if fields == tree else with_skeleton(checkpoint)
+    packer = _RecordPacker(parameters.pop_ids(metadata), metadata)
+    packer.raw(_NAMED)
+    packer.plain({**_METADATA, _OURS: metadata} if metadata else _METADATA, "item")
+    packer.node(fields, ())
+    packer.plain("_b", [])
+    return packer.layout()
+
+
+def _fields(tree: Any) -> Any:
+    """A tree as Rust has it: a dot in a key starts a struct, and numbered children are a Vec."""
+    leaves = trees.flatten(tree)
+    paths = trees.split_names(leaves)
+    return _containers(trees.unflatten((paths[name], leaf) for name, (_, leaf) in leaves.items()))
+
+
+def _containers(node: Any) -> Any:
+    if isinstance(node, list | tuple):  # Only an empty one is still left as a leaf.
+        return []
+    if not isinstance(node, Mapping):
+        return node if isinstance(node, Tensor) or msgpack.is_plain(node) else None
+    children = {key: _containers(child) for key, child in node.items()}
+    if children and all(map(_POSITION.fullmatch, children)):
+        # A gap is a module without parameters, whose record is nil.
+        return [children.get(str(position)) for position in range(max(map(int, children)) + 1)]
+    return {**children, **_convolution_constants(children)}
+
+
+def _convolution_constants(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """burn 0.20 loads no convolution without a nil for each number in its settings, and ignores any too many."""
+    weight = fields.get("weight")
+    if not isinstance(weight, Tensor) or not 3 <= weight.ndim <= 5 or not fields.keys() <= {"weight", "bias"}:
+        return {}
+    per_axis = None if weight.ndim == 3 else [None] * (weight.ndim - 2)
+    settings = dict.fromkeys(("stride", "kernel_size", "dilation", "padding", "padding_out"), per_axis)
+    return {**settings, "groups": None, "channels": [None, None]}
+
+
+class _RecordPacker(msgpack.Packer):
+    def __init__(self, ids: Mapping[str, int], metadata: Mapping[str, str]) -> None:
+        super().__init__()
+        self._ids, self._metadata = ids, metadata
+
+    def node(self, node: Any, path: trees.TreePath) -> None:
+        if isinstance(node, Tensor):
+            self._parameter(trees.name_of(path), node)
+        elif isinstance(node, dict):
+            self.raw(msgpack.header("map", len(node)))
+            for key, child in node.items():
+                self.plain(key)
+                self.node(child, (*path, key))
+        elif isinstance(node, list):
+            self.raw(msgpack.header("array", len(node)))
+            for index, child in enumerate(node):
+                self.node(child, (*path, index))
+        else:
+            self.plain(node)
+
+    def _parameter(self, name: str, tensor: Tensor) -> None:
+        code = parameters.dtype_code(name, tensor, self._metadata)
+        if tensor.nbytes > _MAX_TENSOR_BYTES:
+            raise FormatError(f"A tensor in an .mpk file has under 4 GiB, but {name!r} is larger. Write .bpk instead.")
+        id = self._ids.get(name, parameters.default_id(name))
+        self.raw(msgpack.header("map", 2))
+        self.plain("id", base64.b32hexencode(id.to_bytes(8, "little")).decode().rstrip("=").lower(), "param")
+        self.raw(msgpack.header("map", 3))
+        self.plain("bytes")
+        self.raw(msgpack.header("binary", tensor.nbytes))
+        self.tensor(tensor)
+        self.plain("shape", tensor.shape, "dtype", code)

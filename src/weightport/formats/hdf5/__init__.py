@@ -1,0 +1,1 @@
+"""HDF5, and the formats built on it: Keras and NetCDF-4."""

@@ -1,0 +1,146 @@
+"""What an HDF5 file holds. h5py finds the datasets; those that lie plainly in the file are then read without it."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from weightport.core.dtypes import DTYPES, DType
+from weightport.core.errors import FormatError, WeightportError
+from weightport.core.limits import MAX_DEPTH, MAX_TENSORS, check_limit
+from weightport.core.optional import require
+from weightport.formats.common import attribute_text, check_size
+from weightport.storage.checksums import Checksum
+from weightport.storage.files import File
+from weightport.tensors.derived import External
+from weightport.tensors.extras import Opaque
+from weightport.tensors.strided import check_shape, stored
+from weightport.tensors.tensor import Tensor
+
+MAGIC = b"\x89HDF\r\n\x1a\n"
+_MAX_TEXTS = 10_000  # A dataset of more strings than this is listed, not read.
+
+
+class Contents:
+    """The datasets of one file and the attributes of its objects, by HDF5 path. `checksum` guards the whole file."""
+
+    def __init__(self, file: File, checksum: Checksum | None = None) -> None:
+        self._h5py = require("h5py", extra="hdf5", purpose=f"{file.name}, an HDF5 file,")
+        self._file, self._checksum = file, checksum
+        self._needs_library = False
+        self.datasets: dict[str, Any] = {}
+        self.attributes: dict[str, dict[str, str]] = {}
+        self.groups: list[str] = []
+        with self._explained("it"):
+            # Through a file object, so that the library can reach no path.
+            self._root = self._h5py.File(file.stream(), "r")
+        # Left to the library's own exit handler, the file object would be called after Python has ended.
+        self.close = weakref.finalize(self, self._root.close)
+        try:
+            self._walk()
+        except BaseException:
+            self.close()
+            raise
+        if not self._needs_library:
+            self.close()
+
+    @contextmanager
+    def _explained(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except WeightportError:
+            raise
+        except (OSError, RuntimeError, ValueError, TypeError, LookupError, OverflowError, MemoryError) as error:
+            state = "truncated" if "truncated" in str(error) else "damaged, closed or compressed by a plugin"
+            raise FormatError(f"{self._file.name} is {state}: HDF5 cannot read {what}: {error}.") from error
+
+    def _walk(self) -> None:
+        h5py = self._h5py
+        with self._explained("its tree"):
+            self._read_attributes("", self._root.id)
+            links = self._links()
+        for link, kind in links:
+            path = link.decode(errors="backslashreplace")
+            if kind == h5py.h5l.TYPE_SOFT:
+                self.datasets[path] = Opaque("HDF5 soft link")
+                continue
+            if kind != h5py.h5l.TYPE_HARD:
+                raise self._outside(path, "a link to another file")
+            with self._explained(repr(path)):
+                node = h5py.h5o.open(self._root.id, link)
+                self._read_attributes(path, node)
+                if isinstance(node, h5py.h5d.DatasetID):
+                    self.datasets[path] = self._dataset(path, node)
+                else:
+                    self.groups.append(path)
+
+    def _links(self) -> list[tuple[bytes, int]]:
+        """Every link below the root. The library visits each group once, and follows only hard links."""
+        links: list[tuple[bytes, int]] = []
+
+        def visit(link: bytes, info: Any) -> bool | None:
+            links.append((link, info.type))
+            return len(links) > MAX_TENSORS or link.count(b"/") >= MAX_DEPTH or None
+
+        if self._root.id.links.visit(visit, info=True):
+            check_limit(len(links), MAX_TENSORS, "HDF5 objects", self._file.name)
+            check_limit(MAX_DEPTH + 1, MAX_DEPTH, "levels of nesting", self._file.name)
+        return links
+
+    def _read_attributes(self, path: str, node: Any) -> None:
+        if not self._h5py.h5a.get_num_attrs(node):
+            return
+        attributes = self._h5py.AttributeManager(self._h5py.HLObject(node))
+        texts = self.attributes[path] = {}
+        for key in attributes:
+            # References between objects mean nothing outside the file, and NumPy has no type for some values.
+            with suppress(TypeError):
+                if key not in ("DIMENSION_LIST", "REFERENCE_LIST"):
+                    texts[attribute_text(key)] = attribute_text(attributes[key])
+
+    def _dataset(self, path: str, node: Any) -> Tensor | Opaque | str | list[Any]:
+        h5py, name, shape = self._h5py, path.replace("/", "."), node.shape
+        settings = node.get_create_plist()
+        if settings.get_external_count() or settings.get_layout() == h5py.h5d.VIRTUAL:
+            raise self._outside(path, "stored in another file")
+        dtype = node.dtype
+        type = self._type(path, dtype)
+        if shape is None or type is None:
+            return self._other(node)
+        check_shape(shape, self._file.name, name)
+        # The library converts floats of unusual layouts and integers with spare bits.
+        is_plain = dtype.kind == "V" or node.get_type() == h5py.h5t.py_create(dtype, logical=True)
+        if is_plain and node.get_storage_size() and (offset := node.get_offset()) is not None:
+            check_size(shape, type, node.get_storage_size(), self._file.name, name)
+            big_endian = dtype.byteorder == ">"
+            return stored(self._file, name, offset, shape, type, checksum=self._checksum, big_endian=big_endian)
+        self._needs_library = True
+        chunk = settings.get_chunk() if settings.get_layout() == h5py.h5d.CHUNKED else None
+        return External(partial(self._fetch, path, node), shape, type, chunk=chunk, fallible=True)
+
+    def _type(self, path: str, dtype: np.dtype) -> DType | None:
+        if dtype.kind != "V":
+            return DTYPES.get(dtype.name)
+        # Keras stores the types that HDF5 lacks as opaque bytes; its older files do not say which.
+        type = DTYPES.get(self.attributes.get(path, {}).get("dtype", "bfloat16"))
+        return type if type and not type.is_native and dtype == np.dtype(f"V{type.itemsize}") else None
+
+    def _other(self, node: Any) -> Any:
+        text = self._h5py.check_string_dtype(node.dtype)
+        if node.shape is None or text is None or prod(node.shape) * max(1, node.dtype.itemsize >> 10) > _MAX_TEXTS:
+            return Opaque("HDF5 dataset")
+        return np.asarray(self._h5py.Dataset(node).asstr("utf-8", "backslashreplace")[()]).tolist()
+
+    def _fetch(self, path: str, node: Any, slices: tuple[slice, ...]) -> np.ndarray:
+        with self._explained(repr(path)):
+            return self._h5py.Dataset(node)[slices or ...]
+
+    def _outside(self, path: str, how: str) -> FormatError:
+        return FormatError(
+            f"{self._file.name}: {path!r} is {how}, which is never followed. "
+            "If you trust it, gather everything into one file with h5repack."
+        )

@@ -1,0 +1,1 @@
+"""Orbax checkpoints: folders of zarr arrays, most often inside an OCDBT store."""

@@ -1,0 +1,51 @@
+"""Where the values of a zarr array are: files in a folder, or entries of an OCDBT store."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from weightport.core.errors import NotFoundError
+from weightport.storage.files import File, MemoryFile, Window
+from weightport.storage.locations import Location
+
+_OPEN_AT_ONCE = 64  # A store may have more files than a process may open.
+
+
+class Place(NamedTuple):
+    """A file in the store's folder or, with a size, a stretch of one."""
+
+    path: str
+    offset: int = 0
+    size: int | None = None
+
+
+Value = bytes | Place
+
+
+class Store:
+    """The folder's files by key or, once `index` is set, the values that it lists."""
+
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
+        self.index: dict[str, Value] | None = None
+        self._open_file = lru_cache(_OPEN_AT_ONCE)(self._open_listed)
+
+    def __contains__(self, key: str) -> bool:
+        return (self.folder / key).is_file() if self.index is None else key in self.index
+
+    def open(self, key: str) -> File:
+        return self.open_value(Place(key) if self.index is None else self.index[key], key)
+
+    def open_value(self, value: Value, label: str) -> File:
+        if isinstance(value, bytes):
+            return MemoryFile(value, f"{self.folder} ({label})")
+        path, offset, size = value
+        file = self._open_file(path)
+        return file if size is None else Window(file, offset, size, f"{self.folder} ({label})")
+
+    def close(self) -> None:
+        self._open_file.cache_clear()
+
+    def _open_listed(self, path: str) -> File:
+        if not (self.folder / path).is_file():
+            raise NotFoundError(f"{self.folder} lacks its file {path!r}. Copy the whole folder again.")
+        return (self.folder / path).open()
