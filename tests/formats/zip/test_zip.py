@@ -137,6 +137,6 @@ def test_metadata_that_another_tool_dropped_is_missed_loudly(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.npz") as old, zipfile.ZipFile(tmp_path / "b.npz", "w") as new:
         new.writestr("w.npy", old.read("w.npy"))
         new.comment = old.comment
-    with pytest.raises(wp.WeightportError, match=r"'metadata'.*verify=False"):
+    with pytest.raises(wp.WeightportError, match=r"metadata.*verify=False"):
         wp.open(tmp_path / "b.npz")
     assert list(wp.open(tmp_path / "b.npz", verify=False)) == ["w"]
