@@ -37,7 +37,12 @@ class Application:
     """One stage at work on one source. `run` fills `made`, `dropped`, `unused` and `left`."""
 
     def __init__(
-        self, stage: Stage, source: Mapping[str, Tensor], params: Params, overflow: Overflow, undo: Undo | None
+        self,
+        stage: Stage,
+        source: Mapping[str, Tensor],
+        params: Callable[[Mapping[str, Tensor]], Params],
+        overflow: Overflow,
+        undo: Undo | None,
     ) -> None:
         self.stage, self._undo = stage, undo
         self.made: dict[str, Made] = {}
@@ -50,7 +55,8 @@ class Application:
         self._old_names: dict[str, str] = {}
         self._tensors = self._renamed(source)
         self._waiting = set(self._tensors)
-        self.environment = Environment(params, self._tensors, overflow)
+        with citing(stage.document.origin):
+            self.environment = Environment(params(self._tensors), self._tensors, overflow)
         recalled = ((name, undo.memos.get(name)) for name in self._tensors) if undo else ()
         self._memos = {name: memo for name, memo in recalled if memo is not None}
 
@@ -106,7 +112,8 @@ class Application:
 
     def _settle_rest(self, origin: str, may_leave: Callable[[str], bool], idle: list[BoundRule]) -> None:
         """Deal with what no rule took, and report it together with the rules that took nothing."""
-        otherwise, stray = self.stage.spec.otherwise, []
+        otherwise = self.stage.spec.otherwise
+        stray: list[str] = []
         for name in filter(self._waiting.__contains__, self._tensors) if self._waiting else ():
             if otherwise == "keep":
                 self.made[name] = Made(self._tensors[name], (name,))

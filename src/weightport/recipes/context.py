@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from weightport.core.errors import RecipeError
 from weightport.recipes.expressions import as_integer, parse_expression
 from weightport.recipes.params import Params
 from weightport.recipes.record import Memo
@@ -24,16 +23,6 @@ class Environment:
     overflow: Overflow
     lossy: dict[str, None] = field(default_factory=dict)
     """Sentences on what is lost or assumed, as an ordered set."""
-
-    def __call__(self, name: str) -> Any:
-        if name == "has":
-            return self.tensors.__contains__
-        return self._shape_of if name == "shape_of" else self.params(name)
-
-    def _shape_of(self, name: str) -> list[int]:
-        if name not in self.tensors:
-            raise RecipeError(f"shape_of({name!r}): the source has no such tensor. Ask has({name!r}) first.")
-        return list(self.tensors[name].shape)
 
 
 @dataclass(slots=True)
@@ -60,7 +49,7 @@ class Context:
         if name in TENSOR_FACTS and self.tensors:
             tensor = self.tensors[0]
             return {"shape": list(tensor.shape), "ndim": tensor.ndim, "dtype": tensor.type.name}[name]
-        return self.environment(name)
+        return self.environment.params(name)
 
     @property
     def name(self) -> str:

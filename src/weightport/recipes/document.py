@@ -84,7 +84,7 @@ class Document:
 def fingerprint(data: Mapping[str, Any], ignored: Sequence[str]) -> str:
     """A short mark of what a rule or a recipe says. It starts with a letter, so YAML takes it for text."""
     said = {key: data[key] for key in sorted(data) if key not in ignored}
-    return f"x{xxh3(json.dumps(said, default=_written).encode()):016x}"
+    return f"x{xxh3(memoryview(json.dumps(said, default=_written).encode())):016x}"
 
 
 def _written(value: Any) -> Any:
@@ -95,7 +95,8 @@ def _written(value: Any) -> Any:
 
 def parse_documents(text: str, origin: str) -> Iterator[Document]:
     """Each YAML document in a text. Several make a chain."""
-    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import YAMLError
 
     yaml = YAML(typ="safe", pure=True)
     try:

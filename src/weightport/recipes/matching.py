@@ -43,12 +43,12 @@ class BoundRule:
         # What a condition asked about other tensors cannot be asked again of the result.
         conditions = [condition for condition in rule.when if not (rule.inverted and condition.reads_source)]
         self._filters = [condition for condition in conditions if condition.names & own]
-        self.is_active = all(condition(environment) for condition in conditions if not condition.names & own)
+        self.is_active = all(condition(environment.params) for condition in conditions if not condition.names & own)
         self.is_optional = rule.optional or len(conditions) < len(rule.when)
 
     def templates(self, pattern: Pattern) -> list[list[Template]]:
         integers = self.rule.integers
-        return [[Template(one, self._environment, integers) for one in member] for member in pattern.members]
+        return [[Template(one, self._environment.params, integers) for one in member] for member in pattern.members]
 
     def find(self, names: Names, available: Collection[str]) -> list[Context]:
         """The rule's matches among the available names, as far as its conditions hold."""

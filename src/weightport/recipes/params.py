@@ -3,7 +3,8 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
+from fnmatch import fnmatchcase
+from functools import cache, cached_property
 from typing import Any
 
 import msgspec
@@ -13,9 +14,10 @@ from weightport.core.errors import RecipeError
 from weightport.recipes.expressions import parse_expression
 from weightport.recipes.messages import choices
 from weightport.recipes.spec import ParamSpec, Scalar, Value
-from weightport.storage.locations import LocalLocation, local_path
+from weightport.storage.configs import load_config
 from weightport.tensors.checkpoint import Checkpoint
 from weightport.tensors.extras import lookup
+from weightport.tensors.tensor import Tensor
 
 Config = Mapping[str, Any] | str | os.PathLike[str] | None
 
@@ -28,9 +30,7 @@ class Settings:
 
     def __init__(self, source: Checkpoint, config: Config) -> None:
         self._source = source
-        self._config = (
-            LocalLocation(local_path(config)).read_json() if isinstance(config, str | os.PathLike) else config
-        )
+        self._config = load_config(config) if isinstance(config, str | os.PathLike) else config
         if not isinstance(self._config, Mapping | None):
             raise RecipeError(f"The config must be a mapping of keys to values, not a {type(self._config).__name__}.")
 
@@ -58,8 +58,10 @@ class Params:
         given: Mapping[str, Any],
         recorded: Mapping[str, Value],
         settings: Settings,
+        tensors: Mapping[str, Tensor],
     ) -> None:
-        self._specs, self._settings = specs, settings
+        self._specs, self._settings, self._tensors = specs, settings, tensors
+        self._functions = {"has": cache(self._has), "shape_of": self._shape_of}
         self._finding: set[str] = set()
         self.known = {name: _checked(name, specs[name], value) for name, value in given.items() if name in specs}
         for name, value in recorded.items():
@@ -73,7 +75,10 @@ class Params:
         return name in self._specs
 
     def __call__(self, name: str) -> Any:
+        """What a name in an expression stands for: a param, or a function that asks about the source."""
         if name not in self.known:
+            if name in self._functions:
+                return self._functions[name]
             if name not in self._specs:
                 raise RecipeError(f"{name!r} is neither a param nor a capture. {choices(name, self._specs)}")
             if name in self._finding:
@@ -84,6 +89,14 @@ class Params:
             finally:
                 self._finding.remove(name)
         return self.known[name]
+
+    def _has(self, pattern: str) -> bool:
+        return pattern in self._tensors or any(fnmatchcase(name, pattern) for name in self._tensors)
+
+    def _shape_of(self, name: str) -> list[int]:
+        if name not in self._tensors:
+            raise RecipeError(f"shape_of({name!r}): the source has no such tensor.")
+        return list(self._tensors[name].shape)
 
     def _find(self, name: str) -> Any:
         spec = self._specs[name]
@@ -116,7 +129,7 @@ def _checked(name: str, spec: ParamSpec, value: Any) -> Value:
         raise RecipeError(f"the param {name!r} must be {wanted}, not {value!r}.") from error
     if spec.choices and value not in spec.choices:
         raise RecipeError(f"the param {name!r} must be one of {spec.choices}, not {value!r}.")
-    return value  # type: ignore[no-any-return]
+    return value
 
 
 def _plain(value: Any, kind: str | None) -> Any:

@@ -4,12 +4,13 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import translate
+from functools import partial
 from typing import Any
 
 from weightport.core import trees
 from weightport.core.errors import RecipeError
 from weightport.recipes.applying import Application, Made
-from weightport.recipes.messages import choices, citing
+from weightport.recipes.messages import choices
 from weightport.recipes.ops.fresh import Extra
 from weightport.recipes.params import Config, Params, Settings
 from weightport.recipes.plan import Plan, ancestors
@@ -17,12 +18,10 @@ from weightport.recipes.record import RECORD_KEY, Step, encode_steps, read_steps
 from weightport.recipes.stages import Stage
 from weightport.recipes.templates import Template
 from weightport.tensors.casts import Overflow
-from weightport.tensors.checkpoint import Checkpoint
+from weightport.tensors.checkpoint import CONVENTION_KEY, Checkpoint
 from weightport.tensors.extras import Extras
 from weightport.tensors.report import Report
 from weightport.tensors.tensor import Tensor
-
-CONVENTION_KEY = "weightport.convention"
 
 _KEEP = "keep"
 _LAYOUT_KEYS = (CONVENTION_KEY, "format")  # What these say of a source is not true of what a recipe makes of it.
@@ -64,8 +63,7 @@ class Planner:
 
     def _apply(self, stage: Stage) -> None:
         undone = self._step_to_undo(stage)
-        with citing(stage.document.origin):
-            params = Params(stage.params, self._given, undone.params if undone else {}, self._settings)
+        params = partial(Params, stage.params, self._given, undone.params if undone else {}, self._settings)
         undo = undone.unpack(self._source.origin) if undone and stage.inverted else None
         application = Application(stage, self._tensors, params, self._overflow, undo)
         origin = self._source.origin if not self._stages else f"what the steps before made of {self._source.origin}"
@@ -74,7 +72,7 @@ class Planner:
         self._unused += ancestors(self._stages, application.unused)
         self._stages.append(application.made)
         self._tensors = {name: made.tensor for name, made in application.made.items()}
-        self._params |= params.known
+        self._params |= application.environment.params.known
         self._left += application.left
         self._lossy += application.environment.lossy
         self._record(application, undone)
@@ -87,8 +85,8 @@ class Planner:
                 f"{self._source.origin} has already been through {recipe}, and applying the same recipe twice would "
                 "scramble it. Use it as it is, or go back the other way (--inverse)."
             )
-        convention = stage.spec.convention
-        if step is None and not stage.inverted and convention in filter(None, map(self._metadata.get, _LAYOUT_KEYS)):
+        convention = stage.spec.convention or _KEEP
+        if step is None and not stage.inverted and convention in map(self._metadata.get, _LAYOUT_KEYS):
             raise RecipeError(
                 f"{self._source.origin} is in the {convention} layout already, and {stage.name!r} would convert it a "
                 "second time. Use it as it is. A recipe that changes no layouts should say `convention: keep`."
@@ -163,6 +161,6 @@ def _paths(names: Collection[str], known: Mapping[str, trees.TreePath] | None) -
 def _with_lists(names: Collection[str]) -> dict[str, trees.TreePath]:
     """Paths in which each segment that is a number is a position in a list."""
     return {
-        name: tuple(trees.ListIndex(key) if re.fullmatch("0|[1-9][0-9]{0,8}", str(key)) else key for key in path)
+        name: tuple(trees.ListIndex(str(key)) if re.fullmatch("0|[1-9][0-9]{0,8}", str(key)) else key for key in path)
         for name, path in trees.split_names(names).items()
     }

@@ -13,6 +13,7 @@ from weightport.recipes.messages import choices
 from weightport.recipes.params import Config
 from weightport.recipes.plan import Plan
 from weightport.recipes.planning import Planner
+from weightport.recipes.positions import rules_by_position
 from weightport.recipes.rules import Rule
 from weightport.recipes.stages import Stage
 from weightport.sources.open import open as open_source
@@ -57,6 +58,14 @@ class Recipe:
     def from_data(cls, data: Mapping[str, Any], name: str = "recipe") -> "Recipe":
         """A recipe from what its YAML would hold. The recipe and each rule may have a `comment`, which `save` keeps."""
         return cls((Stage.parse(Document(data, name), name),))
+
+    @classmethod
+    def from_positions(cls, template: Any, prefix: str = "leaf_") -> "Recipe":
+        """For a file that holds a flattened JAX tree as `leaf_0`, `leaf_1`, ...: the names come from `template`.
+
+        The number of leaves and every shape must fit. Tensors without the prefix are dropped.
+        """
+        return cls.from_data({"rules": rules_by_position(template, prefix), "otherwise": "drop"}, "positions")
 
     @property
     def rules(self) -> list[Rule]:
@@ -151,7 +160,7 @@ def apply_ops(ops: Sequence[Any], tensors: Sequence[Tensor], outputs: int = 1) -
 
 
 def builtin_recipes() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(_BUILTIN.glob("*.yaml"))}
+    return {path.stem: path for path in sorted(_BUILTIN.glob("*.yaml"), key=lambda path: path.stem)}
 
 
 def _read(path: Path) -> str:

@@ -98,7 +98,7 @@ class Rule:
         return self.source.integers | (self.target or _NOTHING).integers | self.stacked
 
     def inverse(self) -> "Rule":
-        """The rule that undoes this one; what a rule derived or initialized is dropped again."""
+        """The rule that undoes this one; what a rule derived, initialized or left to the model is dropped."""
         source, target = (self.target, self.source) if self.target else (self.source, None)
         if self.action != "from" or self.pipeline.initializes:
             return Rule(self.where, self.index, "drop", source, None, optional=True, inverted=True)

@@ -73,7 +73,7 @@ class Stage:
     def running_rules(self) -> list[Rule]:
         if not self.inverted:
             return list(self.rules)
-        return [rule.inverse() for rule in self.rules if rule.action not in ("drop", "leave")]
+        return [rule.inverse() for rule in self.rules if rule.action != "drop"]
 
     def inverse(self) -> "Stage":
         stage = replace(self, inverted=not self.inverted)

@@ -96,7 +96,8 @@ class Template:
     def _regex(self) -> re.Pattern[str]:
         """Each wildcard and what follows it, up to the next one as wide, is atomic: backtracking cannot multiply."""
         readers = iter(self._readers)
-        regex, wildcards = "", []
+        regex = ""
+        wildcards: list[str] = []
         for part in self._parts:
             if isinstance(part, str):
                 regex += re.escape(part)

@@ -1,6 +1,6 @@
 """What every op has."""
 
-from dataclasses import fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass
 from typing import Any, ClassVar, TypeVar
 
 from weightport.core.errors import RecipeError
@@ -77,7 +77,7 @@ class Op:
 
     def arguments(self) -> dict[str, Any]:
         """Those that differ from their defaults."""
-        own = fields(self) if is_dataclass(self) else ()
+        own: tuple[Field[Any], ...] = fields(self) if is_dataclass(self) else ()
         return {one.name: value for one in own if (value := getattr(self, one.name)) not in (one.default, {})}
 
     def written(self) -> str | dict[str, Any]:

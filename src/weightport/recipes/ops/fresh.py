@@ -66,7 +66,7 @@ class Init(Op):
             raise ValueError(f"it draws at most {_MAX_RANDOM_VALUES:,} values")
         std = float(context.value(self.std))
         # Each match of each rule has its own stream, so that layers of one shape differ.
-        stream = xxh3(repr((context.memo.rule, sorted(context.captures.items()))).encode())
+        stream = xxh3(memoryview(repr((context.memo.rule, sorted(context.captures.items()))).encode()))
         seeds = np.random.SeedSequence([context.integer(self.seed), stream])
 
         def draw() -> np.ndarray:

@@ -1,0 +1,29 @@
+version: 1
+description: The Llama family from transformers' layout to Meta's; --inverse goes the other way.
+convention: keep
+params:
+  heads: {config: [n_heads, num_attention_heads], type: int, help: the number of query heads}
+  # Where no config has it, the shapes tell. Taking `heads` instead would scramble the keys, with every shape right.
+  kv_heads:
+    config: [n_kv_heads, num_key_value_heads]
+    type: int
+    formula: >-
+      heads * shape_of('model.layers.0.self_attn.k_proj.weight')[0]
+      // shape_of('model.layers.0.self_attn.q_proj.weight')[0] if has('model.layers.0.self_attn.k_proj.weight') else
+      heads * shape_of('layers.0.attention.wk.weight')[0] // shape_of('layers.0.attention.wq.weight')[0]
+rules:
+  - {from: model.embed_tokens.weight, to: tok_embeddings.weight}
+  # transformers rotates channel j with j + d/2, and Meta rotates neighbours.
+  - from: model.layers.{i}.self_attn.{q,k,v}_proj.{kind}
+    to: layers.{i}.attention.w{q,k,v}.{kind}
+    ops:
+      - rearrange: {pattern: (heads 2 d) ... -> (heads d 2) ..., only: 0}
+      - rearrange: {pattern: (kv_heads 2 d) ... -> (kv_heads d 2) ..., only: 1}
+  - {from: "model.layers.{i}.self_attn.o_proj.{kind}", to: "layers.{i}.attention.wo.{kind}"}
+  - {from: "model.layers.{i}.mlp.{gate,down,up}_proj.{kind}", to: "layers.{i}.feed_forward.w{1,2,3}.{kind}"}
+  - {from: "model.layers.{i}.{input,post_attention}_layernorm.weight", to: "layers.{i}.{attention,ffn}_norm.weight"}
+  - {from: model.norm.weight, to: norm.weight}
+  - {from: lm_head.weight, to: output.weight, optional: true}
+  - {read: model.embed_tokens.weight, to: output.weight, when: not has('lm_head.weight')}
+  - {drop: "model.layers.{i}.self_attn.rotary_emb.inv_freq", optional: true}
+  - leave: rope.freqs

@@ -1,0 +1,47 @@
+version: 1
+description: The Open Sleep Foundation model from PyTorch to burn, as float32.
+convention: burn
+params:
+  lead_wise:
+    config: [metadata.lead_wise, lead_wise, model.lead_wise]
+    type: int
+    default: 1
+    choices: [0, 1]
+    help: 1 if patches span some of the leads, 0 if they span all
+  drop_head: {default: false, help: leave out the head of a fine-tuned model}
+strip: [state_dict.]
+rules:
+  - from: to_patch_embedding.weight
+    when: {lead_wise: 1}
+    expect: {shape: [null, 1, null, null]}
+    to: patch_embed.conv2d.weight
+  - from: to_patch_embedding.weight
+    when: {lead_wise: 0}
+    expect: {ndim: 3}
+    to: patch_embed.conv1d.weight
+  - {from: lead_emb.weight, when: {lead_wise: 1}, expect: {ndim: 2}}
+  - {from: cls_token, expect: {shape: [1, 1, null]}}
+  - {from: pos_embedding, expect: {shape: [1, null, null]}}
+
+  # One group, so that a block cannot lack any of these.
+  - from: block{i}.{attn.fn.to_qkv.weight,ff.fn.net.0.weight,ff.fn.net.3.weight,ff.fn.net.0.bias,ff.fn.net.3.bias}
+    to: blocks.{i}.{attn.to_qkv.weight,ff.fc1.weight,ff.fc2.weight,ff.fc1.bias,ff.fc2.bias}
+    ops: [transpose: {only: [0, 1, 2]}]
+  - from: block{i}.{attn,ff}.norm.{weight,bias}
+    to: blocks.{i}.{attn,ff}_norm.inner.{gamma,beta}
+  - from: block{i}.attn.fn.to_qkv.bias
+    to: blocks.{i}.attn.to_qkv.bias
+    optional: true
+  - from: block{i}.attn.fn.to_out.0.{weight,bias}
+    to: blocks.{i}.attn.to_out.{weight,bias}
+    ops: [transpose: {only: 0}]
+    optional: true  # A single head as wide as the model has no output projection.
+  - from: norm.{weight,bias}
+    to: norm.inner.{gamma,beta}
+  - {drop: "head.{rest...}", when: drop_head, optional: true}
+---
+convention: keep
+rules:
+  - from: "{name...}"
+    expect: {dtype: [float32, float16, bfloat16]}
+    ops: [cast: float32]
