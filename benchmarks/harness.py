@@ -1,6 +1,7 @@
 """Timing whole processes side by side."""
 
 import argparse
+import compileall
 import json
 import os
 import shutil
@@ -67,6 +68,8 @@ def race(
     contenders: Mapping[str, Command], runs: int, before: Callable[[str], object] = lambda name: None
 ) -> dict[str, Result]:
     """Each command's best time and highest peak over interleaved runs. `before(name)` runs untimed before each."""
+    # An installed package has its bytecode; a checkout may not.
+    compileall.compile_dir(Path(__file__).parents[1] / "src", quiet=1)
     results: dict[str, list[Result]] = {name: [] for name in contenders}
     for _ in range(runs):
         for name, command in contenders.items():

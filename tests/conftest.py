@@ -29,3 +29,11 @@ def command():
     from weightport.cli.main import cli
 
     return lambda *words: CliRunner().invoke(cli, list(map(str, words)), catch_exceptions=False)
+
+
+@pytest.fixture(scope="session")
+def s3():
+    from tests.servers import s3_server
+
+    with s3_server() as storage_options:
+        yield storage_options

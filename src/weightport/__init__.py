@@ -17,11 +17,11 @@ _HOMES = {
     "transfer.load": "load",
     "transfer.diff": "diff",
     "transfer.verify": "verify",
-    "tracing": "Trace trace",
+    "tracing": "Trace TraceError trace",
     "comparison": "Comparison compare",
     "inference": "PortError infer port",
     "training": "CheckpointManager",
-    "core.configs": "load_config save_config",
+    "storage.configs": "load_config save_config",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 __all__ = [*_HOME_OF, "training"]

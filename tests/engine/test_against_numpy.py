@@ -123,7 +123,7 @@ def test_any_chain_reads_and_writes_as_numpy_does(chain, block, run):
     with (
         mock.patch.multiple(blocks, BLOCK_BYTES=block, TILE_BYTES=4 * block),
         mock.patch.multiple(strided, _SLAB_BYTES=block, _GAP_BYTES=run),
-        mock.patch.multiple(kernels, _SMALL_BYTES=32, _SHORT_AXIS=2, _CACHE_LINE=8, BAND_ROWS=4),
+        mock.patch.multiple(kernels, SMALL_BYTES=32, _SHORT_AXIS=2, _CACHE_LINE=8, BAND_ROWS=4),
         mock.patch.object(tensor, "RUN_BYTES", run),
         mock.patch.object(views, "_SPARE_BYTES", block),
         mock.patch.object(reading, "_TINY_BYTES", 16),

@@ -38,7 +38,7 @@ def test_every_dtype_both_ways_with_the_reference_library(tmp_path):
             tensors[name].shape,
             raw(tensors[name]),
         )
-    assert wp.open(tmp_path / "ours.safetensors").metadata == {"format": "pt", "note": "kept"}
+    assert wp.open(tmp_path / "ours.safetensors").metadata.items() >= {("format", "pt"), ("note", "kept")}
 
 
 def test_r6_unaligned_data_and_null_metadata_from_mlx(tmp_path):

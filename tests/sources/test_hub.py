@@ -28,3 +28,8 @@ def test_a_file_that_the_repository_lacks():
         wp.NotFoundError, match=r"modle\.safetensors does not exist\. Did you mean 'model\.safetensors'"
     ):
         wp.open(f"{MODEL}/modle.safetensors")
+
+
+def test_inspect_downloads_nothing(tmp_path, command):
+    assert "fc.weight" in command("inspect", MODEL, "--cache-dir", tmp_path).output
+    assert not list(tmp_path.rglob("*.safetensors"))

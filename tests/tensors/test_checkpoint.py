@@ -66,7 +66,7 @@ def test_subtree_cuts_at_segments_even_inside_a_key():
     checkpoint = wp.open({"state": {"model.a": [A], "model_ema.a": B, "model.n": 1}})
     part = checkpoint.subtree("state.model")
     assert (list(part), part.extras, part.tree()["a"][0].tolist()) == (["a.0"], {"n": 1}, A.tolist())
-    with pytest.raises(wp.LoadError, match="no tensors under 'state.mod'"):
+    with pytest.raises(wp.LoadError, match=r"no tensors under 'state\.mod'"):
         checkpoint.subtree("state.mod")
 
 

@@ -109,7 +109,7 @@ def test_a_failure_at_any_step_is_explained_and_cleared(tmp_path, monkeypatch, c
                 break
             except wp.StorageError as error:
                 message = str(error)
-        assert "model.safetensors: No space left" in message
+        assert ".safetensors: No space left" in message or ".json: No space left" in message
         kept = wp.diff(tmp_path, weights(0)).ok
         assert kept or wp.diff(tmp_path, weights(10)).ok
         assert len(os.listdir(tmp_path)) == (4 if (old if kept else new) else 1)
@@ -122,7 +122,7 @@ def test_data_is_synced_before_the_rename_and_the_folder_after(tmp_path, monkeyp
         real = getattr(module, name)
         monkeypatch.setattr(module, name, lambda *args, real=real, name=name: (events.append(name), real(*args))[1])
     wp.save(weights(0), tmp_path / "w.safetensors")
-    assert events == ["sync_file", "replace", "sync_folder"]
+    assert events == ["sync_file", "replace", "replace", "sync_folder"]
 
 
 def test_writers_of_one_output_take_turns(tmp_path):

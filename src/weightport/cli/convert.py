@@ -29,6 +29,7 @@ _PLANNING = ("recipe", "params", "config", "subtree", "inverse", "dtype", "overf
 @click.option("--overflow", type=click.Choice(["error", "saturate"]), default="error", help="If a cast overflows.")
 @click.option("--format", help="The output format, where the suffix does not say it.")
 @click.option("--max-shard-size", metavar="SIZE", help="Split safetensors into shards, such as 5GB.")
+@click.option("--scheduler", metavar="ADDRESS", help="Have the workers of this dask scheduler write the shards.")
 @click.option("--dry-run", is_flag=True, help="Print the plan and write nothing.")
 @click.option("--force", "overwrite", is_flag=True, help="Replace an existing output.")
 @source_options
@@ -44,6 +45,8 @@ def command(source: str, destination: str, dry_run: bool, **options: Any) -> Non
         with ExitStack() as stack:
             progress = partial(_progress_bar, stack) if sys.stderr.isatty() else None
             report = convert(source, destination, progress=progress, **options)
+        for sentence in report.lossy:
+            click.echo(f"Note: {printable(sentence)}", err=True)
     count = len(report.loaded) + len(report.initialized)
     notes = [
         f"{len(names):,} {kind}" for kind in ("initialized", "cast", "dropped") if (names := getattr(report, kind))

@@ -1,8 +1,9 @@
 """`weightport inspect`."""
 
 import json
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import click
@@ -12,7 +13,6 @@ from weightport.core.names import fold, natural_key, printable
 from weightport.core.sizes import format_size
 from weightport.sources.open import open
 from weightport.tensors.checkpoint import Checkpoint
-from weightport.tensors.skeleton import encode
 
 _VALUE_WIDTH = 80
 _NAME_WIDTH = 90
@@ -26,7 +26,7 @@ _VALUES_SHOWN = 30
 @source_options
 def command(source: str, unfolded: bool, as_json: bool, **options: Any) -> None:
     """List the tensors of SOURCE, reading only its header."""
-    with open(source, **options) as checkpoint:
+    with open(source, stream=not options["force_download"], **options) as checkpoint:
         click.echo(_as_json(checkpoint) if as_json else "\n".join(_as_text(checkpoint, unfolded)))
 
 
@@ -55,9 +55,19 @@ def _as_json(checkpoint: Checkpoint) -> str:
             "tensors": [{"name": name, "shape": t.shape, "dtype": t.type.name} for name, t in checkpoint.items()],
             "totals": _totals(checkpoint),
             "metadata": dict(checkpoint.metadata),
-            "extras": {name: encode(value, name) for name, value in checkpoint.extras.items()},
+            "extras": _plain(checkpoint.extras),
         }
     )
+
+
+def _plain(value: Any) -> Any:
+    """What JSON has no form for becomes text."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(child) for key, child in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    is_number = isinstance(value, int) or (isinstance(value, float) and math.isfinite(value))
+    return value if is_number or value is None else str(value)
 
 
 def _as_text(checkpoint: Checkpoint, unfolded: bool) -> Iterator[str]:

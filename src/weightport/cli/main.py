@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -49,7 +50,10 @@ class _Commands(click.Group):
             raise _Failure("\n".join(map(printable, str(error).split("\n")))) from error
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
-            ctx.exit(128 + signal.SIGINT)
+            ctx.exit(130)
+        except BrokenPipeError:  # click would exit with 1, which here means that differences were found.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            ctx.exit(141)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

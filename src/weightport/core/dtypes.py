@@ -38,6 +38,12 @@ class DType:
 
         return np.dtype(getattr(ml_dtypes, self.name))
 
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, DType) and self.name == other.name)
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     def __str__(self) -> str:
         return self.name
 

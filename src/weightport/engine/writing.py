@@ -13,7 +13,7 @@ from weightport.storage.checksums import CHUNK_BYTES, chunk_count, chunks_within
 from weightport.storage.output import Output
 from weightport.tensors import blocks
 from weightport.tensors.kernels import as_bytes
-from weightport.tensors.reading import batches, read_whole, run_reads
+from weightport.tensors.reading import batch_tasks, read_whole, run_reads
 from weightport.tensors.regions import Region, extents, row_major_strides
 from weightport.tensors.tensor import Tensor
 
@@ -45,8 +45,7 @@ class _Writer:
         tasks: list[Task] = []
         first = 0
         for large in [*self._large, len(self.tensors)]:
-            small = range(first, large)
-            tasks += [partial(self._write_batch, small[batch]) for batch in batches(self._sizes[first:large])]
+            tasks += batch_tasks(self._write_batch, range(first, large), self._sizes[first:large])
             if large < len(self.tensors):
                 if self._digest:
                     self.digests[large] = [_UNKNOWN] * chunk_count(self._sizes[large])

@@ -12,10 +12,11 @@ from weightport.core.dtypes import DTYPES, DType
 from weightport.core.errors import ChecksumError, FormatError
 from weightport.core.limits import MAX_HEADER_BYTES, MAX_RANK, MAX_TENSORS, check_limit
 from weightport.engine.layout import Layout
+from weightport.formats.common import cannot_hold, check_size
 from weightport.formats.request import Request
 from weightport.storage.checksums import ChunkChecksum, chunk_count, xxh3
 from weightport.storage.files import File
-from weightport.tensors.checkpoint import Checkpoint
+from weightport.tensors.checkpoint import CONVENTION_KEY, Checkpoint
 from weightport.tensors.derived import Packed
 from weightport.tensors.skeleton import with_skeleton
 from weightport.tensors.strided import Stored, check_shape
@@ -128,9 +129,7 @@ def _tensors(entries: dict[str, _Entry], file: File, start: int, digests: Sequen
         if type is None:
             raise FormatError(f"{file.name}: tensor {name!r} has the unknown dtype {entry.dtype!r}.")
         if prod(shape) * type.itemsize != size * type.block:
-            raise FormatError(
-                f"{file.name} is damaged: tensor {name!r} is {type} {list(shape)} but has {size:,} bytes."
-            )
+            check_size(shape, type, size, file.name, name)
         if not size:
             check_shape(shape, file.name, name)
         if digests is not None:
@@ -157,8 +156,10 @@ def layout(checkpoint: Checkpoint) -> Layout:
         )
         for i, (name, tensor) in enumerate(zip(names, tensors, strict=True))
     }
-    # Hugging Face's loaders want `format` wherever there is metadata.
-    metadata = {"format": "pt", **with_skeleton(checkpoint)}
+    metadata = with_skeleton(checkpoint)
+    if "format" not in metadata:
+        # Hugging Face's loaders want `format` wherever there is metadata, but ours must not pass for evidence.
+        metadata["format"] = "mlx" if metadata.setdefault(CONVENTION_KEY, "unknown") == "mlx" else "pt"
     for key in (_HEADER_KEY, _CHECKSUMS_KEY):
         metadata.pop(key, None)
     before = f'","{_CHECKSUMS_KEY}":"{_SCHEME}'.encode()
@@ -187,5 +188,4 @@ def _seal(rest: memoryview) -> bytes:
 
 
 def _refuse(name: str, tensor: Tensor) -> str:
-    advice = "Open the source with dequantize=True (--dequantize)." if tensor.raw is not tensor else "Cast it first."
-    raise FormatError(f"safetensors cannot hold {name!r}, which is {tensor.type}. {advice}")
+    raise cannot_hold("safetensors", name, tensor)

@@ -72,7 +72,7 @@ def _open_folder(request: Request, depth: int) -> Checkpoint:
     chosen = folders.weight_files(names, str(folder))
     if not chosen:
         for reader in map(formats.module, formats.FOLDER_FORMATS):
-            if reader.sniff_folder(names):
+            if reader.sniff_folder(names, folder):
                 return replace(reader.read_folder(request), origin=str(folder), folder=folder)
         chosen = folders.latest_step(names) or folders.other_files(names, str(folder))
     if len(chosen) > 1:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from weightport.core.errors import FormatError, NotFoundError
 from weightport.core.limits import MAX_TENSORS, check_limit
 from weightport.formats.request import Request
+from weightport.sources.pieces import join_pieces
 from weightport.sources.sniffing import read_file
 from weightport.storage.locations import Location
 from weightport.tensors.checkpoint import Checkpoint
@@ -59,6 +60,5 @@ def read_shards(request: Request, names: Sequence[str], homes: Mapping[str, str]
                 tensors[name] = shard[name]
         metadata = {key: value for shard in shards.values() for key, value in shard.metadata.items()}
         format = next((shard.format for shard in shards.values()), "safetensors")
-        return Checkpoint(
-            tensors, format, metadata, origin=str(folder), folder=folder, closers=(opened.pop_all().close,)
-        )
+        merged = Checkpoint(tensors, format, metadata, origin=str(folder), folder=folder)
+        return replace(join_pieces(merged, shards.values()), closers=(opened.pop_all().close,))

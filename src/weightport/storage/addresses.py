@@ -2,8 +2,9 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from weightport.core.errors import NotFoundError
 from weightport.storage.locations import LocalLocation, Location, local_path
@@ -12,8 +13,10 @@ Address = str | os.PathLike[str]
 
 
 class StoreOptions(TypedDict, total=False):
-    """For `hf://` addresses."""
+    """`storage_options` go to fsspec; the rest are for `hf://`, where `stream` reads by ranges and caches nothing."""
 
+    storage_options: Mapping[str, Any] | None
+    stream: bool
     revision: str | None
     cache_dir: str | Path | None
     token: str | bool | None
@@ -22,14 +25,28 @@ class StoreOptions(TypedDict, total=False):
 
 
 def locate(address: Address, options: StoreOptions | None = None) -> Location:
-    # pathlib turns `hf://a/b` into `hf:/a/b`.
-    url = re.fullmatch(r"([A-Za-z][\w+.-]+)://?(.*)", os.fspath(address), re.DOTALL)
-    if url is None:
+    # pathlib turns `s3://a/b` into `s3:/a/b`.
+    slashes = "//" if isinstance(address, str) else "//?"
+    match = re.fullmatch(rf"((?:\w+::)*[A-Za-z][\w+.-]+):{slashes}(.*)", os.fspath(address), re.DOTALL)
+    if match is None:
         return LocalLocation(local_path(address))
-    return _on_hub(url[2], options or {})
+    scheme, rest = match[1].lower(), match[2]
+    hub_options: dict[str, Any] = dict(options or {})
+    storage_options = hub_options.pop("storage_options", None) or {}
+    if scheme == "file":
+        return LocalLocation(local_path(rest))
+    return _on_hub(rest, hub_options) if scheme == "hf" else _on_store(f"{scheme}://{rest}", storage_options)
 
 
-def _on_hub(rest: str, options: StoreOptions) -> Location:
+def _on_store(url: str, options: Mapping[str, Any]) -> Location:
+    from weightport.storage import stores
+    from weightport.storage.remote import RemoteLocation, WebLocation
+
+    kind = WebLocation if stores.is_web(url) else RemoteLocation
+    return kind(*stores.connect(url, options), stores.without_secrets(url))
+
+
+def _on_hub(rest: str, options: Mapping[str, Any]) -> Location:
     from weightport.storage.hub import HubLocation, Repository
 
     match = re.fullmatch(r"([^/@]+(?:/[^/@]+)?)(?:@([^/]+))?/?(.*?)/*", rest)

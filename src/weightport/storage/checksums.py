@@ -109,6 +109,7 @@ class Crc32Checksum(Checksum):
 
     __slots__ = ("_expected",)
     digest = crc32
+    join = staticmethod(join_crc32)
 
     def __init__(self, file: File, start: int, size: int, label: str, expected: int) -> None:
         super().__init__(file, start, size, label)
@@ -121,5 +122,5 @@ class Crc32Checksum(Checksum):
         found = self._found
         found[index] = digest
         count = chunk_count(self.size)
-        if len(found) == count and join_crc32([found[i] for i in range(count)], self.size) != self._expected:
+        if len(found) == count and self.join([found[i] for i in range(count)], self.size) != self._expected:
             raise self._mismatch()

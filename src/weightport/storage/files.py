@@ -4,12 +4,15 @@ import contextlib
 import io
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from weightport.core.errors import FormatError, NotFoundError, StorageError, WeightportError
 from weightport.storage import system
+
+_GAP_BYTES = 4096
 
 
 @contextlib.contextmanager
@@ -29,6 +32,8 @@ class File:
 
     name: str
     size: int
+    version: str | None = None
+    """Changes when the content does, where the store can tell."""
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fill a buffer of bytes completely, or raise."""
@@ -39,6 +44,21 @@ class File:
         whole = memoryview(self.read(offset, sum(map(len, buffers))))
         for buffer in buffers:
             buffer[:], whole = whole[: len(buffer)], whole[len(buffer) :]
+
+    def read_each(self, targets: list[tuple[int, memoryview]]) -> None:
+        """Fill buffers from their offsets, with one call for each run of neighbours."""
+        gap = memoryview(bytearray(_GAP_BYTES))  # Takes the archive headers and padding between tensors.
+        start = end = min(offset for offset, _ in targets)
+        buffers: list[memoryview] = []
+        for offset, buffer in sorted(targets, key=itemgetter(0)):
+            if 0 < offset - end <= _GAP_BYTES:
+                buffers.append(gap[: offset - end])
+            elif offset != end:
+                self.read_scattered(start, buffers)
+                start, buffers = offset, []
+            buffers.append(buffer)
+            end = offset + len(buffer)
+        self.read_scattered(start, buffers)
 
     def read(self, offset: int, size: int) -> bytearray:
         self.require(offset, size, "its header")
@@ -73,18 +93,23 @@ class LocalFile(File):
 
     _fd = -1
 
-    def __init__(self, path: Path, name: str | None = None) -> None:
-        self.path = path
+    def __init__(self, path: Path, name: str | None = None, version: str | None = None) -> None:
+        self.path = path.absolute()
         self.name = name or str(path)
         with explained("open", self.name):
             if not stat.S_ISREG(path.stat().st_mode):
                 raise FormatError(f"{self.name} is not a regular file. Save the checkpoint to a file first.")
             self._fd = os.open(path, os.O_RDONLY | system.O_BINARY)
-            self.size, self.modified = self._stamp()
+            status = os.fstat(self._fd)
+            self.size, self.changed = status.st_size, status.st_ctime_ns
+            self.version = version or self._version()
 
-    def _stamp(self) -> tuple[int, int]:
+    def _version(self) -> str:
         status = os.fstat(self._fd)
-        return status.st_size, status.st_mtime_ns
+        return f"{status.st_size} {status.st_mtime_ns}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LocalFile, (self.path, self.name, self.version)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         while buffer:
@@ -110,7 +135,7 @@ class LocalFile(File):
         return count
 
     def check_unchanged(self) -> None:
-        if self._fd >= 0 and self._stamp() != (self.size, self.modified):
+        if self._fd >= 0 and self._version() != self.version:
             raise StorageError(f"{self.name} changed after it was opened. Open it again once it is complete.")
 
     def close(self) -> None:
@@ -118,7 +143,9 @@ class LocalFile(File):
         if fd >= 0:
             os.close(fd)
 
-    __del__ = close
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:  # At exit `os` may be gone already.
+        if self._fd >= 0:
+            close(self._fd)
 
 
 class MemoryFile(File):
@@ -128,6 +155,9 @@ class MemoryFile(File):
         self._data = memoryview(data)
         self.name = name
         self.size = len(data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MemoryFile, (bytes(self._data), self.name)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self.require(offset, len(buffer), "a tensor")
@@ -140,8 +170,7 @@ class Window(File):
     def __init__(self, file: File, offset: int, size: int, name: str) -> None:
         file.require(offset, size, name)
         self._file, self._offset = file, offset
-        self.name = name
-        self.size = size
+        self.name, self.size, self.version = name, size, file.version
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self.require(offset, len(buffer), "a tensor")

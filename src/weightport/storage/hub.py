@@ -3,13 +3,15 @@
 import contextlib
 import posixpath
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from weightport.core.errors import NotFoundError, StorageError, WeightportError
 from weightport.storage.files import File, LocalFile
 from weightport.storage.locations import Location
+from weightport.storage.remote import RemoteLocation
+from weightport.storage.stores import status_of
 
 SCHEME = "hf://"
 
@@ -19,9 +21,10 @@ class Repository:
     id: str
     revision: str | None = None
     cache_dir: str | Path | None = None
-    token: str | bool | None = None
+    token: str | bool | None = field(default=None, repr=False)
     offline: bool = False
     force_download: bool = False
+    stream: bool = False
 
     @cached_property
     def files(self) -> set[str]:
@@ -34,7 +37,7 @@ class Repository:
             try:
                 return set(list_repo_files(self.id, revision=self.revision, token=self.token))
             except Exception as error:
-                status = _status(error)
+                status = status_of(error)
                 if status is None or status >= 500 or status == 429:
                     with contextlib.suppress(NotFoundError):
                         return self._cached_files()
@@ -53,6 +56,15 @@ class Repository:
             raise NotFoundError(f"{SCHEME}{self.id} is not in the cache, and offline mode is on.") from error
         self.offline = True
         return {path.relative_to(root).as_posix() for path in root.rglob("*") if path.is_file()}
+
+    def open(self, path: str, name: str) -> File:
+        import huggingface_hub as hub
+
+        if not self.stream or self.offline:
+            return LocalFile(self.download(path), name)
+        with self._explained():
+            self.revision = hub.model_info(self.id, revision=self.revision, token=self.token).sha
+        return _Streamed(hub.HfFileSystem(token=self.token), f"{self.id}@{self.revision}/{path}", name).open()
 
     def download(self, path: str) -> Path:
         import huggingface_hub as hub
@@ -81,7 +93,7 @@ class Repository:
             raise
         except Exception as error:  # The hub's client raises from several unrelated families.
             name = f"{SCHEME}{self.id}" + (f" at revision {self.revision}" if self.revision else "")
-            status = _status(error)
+            status = status_of(error)
             if status in (401, 403, 404):
                 raise NotFoundError(
                     f"{name} does not exist, or is private or gated (HTTP {status}). "
@@ -92,8 +104,9 @@ class Repository:
             raise StorageError(f"Cannot fetch {name}: {cause}. Check the name and the connection.") from None
 
 
-def _status(error: Exception) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
+class _Streamed(RemoteLocation):
+    def fetch(self, start: int, stop: int, size: int) -> bytes:
+        return self.system.cat_file(self.path, start=start, end=stop, cache_type="none")
 
 
 @dataclass(frozen=True)
@@ -123,7 +136,7 @@ class HubLocation(Location):
         return [path.removeprefix(prefix) for path in self.repository.files if path.startswith(prefix)]
 
     def open(self) -> File:
-        return LocalFile(self.repository.download(self.path), str(self))
+        return self.repository.open(self.path, str(self))
 
     def local_path(self) -> Path:
         below = self._below()

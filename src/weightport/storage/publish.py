@@ -7,19 +7,49 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from weightport.core.errors import StorageError
 from weightport.storage import system
 from weightport.storage.files import explained
 from weightport.storage.output import write_small_file
 
 DRAFT_SUFFIX = ".weightport-tmp"
-_JOURNAL = ".journal"
+_JOURNAL, _KEY, _PART = ".journal", ".key-", ".part-"
 
 
 class Draft:
     """A hidden folder beside the target, where outputs are made under their final names."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, key: str | None = None) -> None:
         self.folder = folder
+        self.key = key
+
+    def finished(self) -> set[str]:
+        """The names that `receive` has completed, in this run or in an interrupted one with the same key."""
+        return {path.name for path in self.folder.iterdir() if not path.name.startswith(".")}
+
+    def announce(self, names: Sequence[str], obsolete: Sequence[str]) -> None:
+        """Say what `publish` will be given. Only a store needs to know, where nothing hides unfinished files."""
+
+    @contextlib.contextmanager
+    def receive(self, name: str) -> Iterator[Path]:
+        """Where to create the file `name`, in any process that sees the folder. It counts once the block ends."""
+        part = self.folder / f"{_PART}{os.urandom(8).hex()}"
+        with explained("write", self.folder.with_name(name)):
+            self._require_current()
+            yield part
+            self._require_current()
+            os.replace(part, self.folder / name)
+
+    def _require_current(self) -> None:
+        if self.key is not None and not self.is_current():
+            raise StorageError(
+                f"The draft {self.folder} is gone or belongs to another conversion. "
+                "Workers must see the output's folder under the same path as the client."
+            )
+
+    def is_current(self) -> bool:
+        """Whether the folder holds work done under our key."""
+        return self.key is not None and (self.folder / f"{_KEY}{self.key}").exists()
 
     def publish(self, names: Sequence[str], obsolete: Sequence[str] = ()) -> None:
         """Move synced files or folders into place, then delete the `obsolete` files there.
@@ -57,25 +87,43 @@ class Draft:
             (self.folder.parent / Path(name).name).unlink(missing_ok=True)
         journal.unlink()
 
-    def discard(self) -> None:
-        if self.folder.exists():
-            self.settle()
+    def clear(self, keep_finished: bool = False) -> None:
+        """Remove the draft, or only what a resumed run could not use."""
+        if not self.folder.exists():
+            return
+        self.settle()
+        if keep_finished and self.is_current() and self.finished():
+            for part in self.folder.glob(f"{_PART}*"):
+                part.unlink(missing_ok=True)
+        else:
             shutil.rmtree(self.folder)
 
 
 @contextlib.contextmanager
-def drafting(target: Path) -> Iterator[Draft]:
-    """An empty draft for `target`. Writers of one target take turns, and each clears what a dead one left."""
+def drafting(target: Path, key: str | None = None) -> Iterator[Draft]:
+    """A draft for `target`. Writers of one target take turns, and each clears what a dead one left.
+
+    With a `key` that stands for the content, an interrupted draft keeps its finished files for a run with that key.
+    """
     with explained("write", target):
         make_folders(target.parent)
-        draft = Draft(target.with_name(f".{target.name}{DRAFT_SUFFIX}"))
+        draft = Draft(target.absolute().with_name(f".{target.name}{DRAFT_SUFFIX}"), key)
         with locked(target.with_name(f".{target.name}.lock{DRAFT_SUFFIX}")):
-            draft.discard()
-            draft.folder.mkdir()
+            draft.clear(keep_finished=True)
+            draft.folder.mkdir(exist_ok=True)
+            if key is not None:
+                (draft.folder / f"{_KEY}{key}").touch()
             try:
                 yield draft
-            finally:
-                draft.discard()
+            except BaseException as error:
+                draft.clear(keep_finished=can_resume_after(error))
+                raise
+            draft.clear()
+
+
+def can_resume_after(error: BaseException) -> bool:
+    """A fault in the data would only come again."""
+    return not isinstance(error, ValueError)
 
 
 def publish_bytes(target: Path, data: bytes) -> None:

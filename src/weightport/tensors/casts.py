@@ -1,6 +1,6 @@
 """Changes of dtype that refuse to lose values. Rounding is to nearest even, as in torch."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, Literal
 
@@ -10,33 +10,34 @@ from weightport.core.dtypes import DTYPES, DType, dtype_of
 from weightport.core.errors import CastError, WeightportError
 from weightport.core.scratch import scratch
 from weightport.tensors import blocks, floats, kernels
+from weightport.tensors.reading import read_whole
 from weightport.tensors.regions import Region, Shape, extents
-from weightport.tensors.tensor import Tensor
+from weightport.tensors.tensor import Targets, Tensor
 from weightport.tensors.views import Derived
 
 Overflow = Literal["error", "saturate"]
 
-_PIECE = 1 << 16  # Elements converted at once, so that the temporaries stay in the cache.
+_PIECE = 1 << 18  # Elements converted at once, so that the temporaries stay in the cache.
 _RANK = {"bool": 0, "int": 1, "float": 2, "complex": 3}
 
 
 def cast(tensor: Tensor, dtype: Any, name: str, overflow: Overflow = "error") -> Tensor:
     """`tensor` as `dtype`. Reading it raises a CastError that cites `name` if a value does not fit."""
     target = dtype_of(dtype)
-    if overflow not in ("error", "saturate"):
-        raise WeightportError(f'overflow must be "error" or "saturate", not {overflow!r}.')
+    saturate = _saturates(overflow)
     if target == tensor.type:
         return tensor
     if tensor.type.kind == "packed":
         raise CastError(f"{name!r} is packed as {tensor.type}. Open the file with dequantize=True (--dequantize).")
     if _RANK[target.kind] < _RANK[tensor.type.kind] and tensor.type.kind != "int":
         raise CastError(f"{name!r} is {tensor.type}, and {target} would lose part of its values. Keep its dtype.")
-    return _Cast(tensor, target, name, overflow == "saturate")
+    return Cast(tensor, target, name, saturate)
 
 
 def cast_weights(tensors: Mapping[str, Tensor], dtype: Any, overflow: Overflow = "error") -> dict[str, Tensor]:
     """What `dtype=` does: the casts of all floats except float8 or packed ones and their scales."""
     target = dtype_of(dtype)
+    saturate = _saturates(overflow)
     if target.kind != "float":
         raise CastError(f"dtype= changes the precision of floats, so it cannot be {target}. Try bfloat16 or float16.")
     quantized = {name.rpartition(".")[0] for name, tensor in tensors.items() if _is_quantized(tensor.type)}
@@ -47,13 +48,19 @@ def cast_weights(tensors: Mapping[str, Tensor], dtype: Any, overflow: Overflow =
         return ("scale" in leaf or "max" in leaf) and (module in quantized or _is_below(module, quantized))
 
     return {
-        name: cast(tensor, target, name, overflow)
+        name: Cast(tensor, target, name, saturate)
         for name, tensor in tensors.items()
         if tensor.type.kind == "float"
         and tensor.type != target
         and not _is_quantized(tensor.type)
         and not (quantized and is_scale(name))
     }
+
+
+def _saturates(overflow: Overflow) -> bool:
+    if overflow not in ("error", "saturate"):
+        raise WeightportError(f'overflow must be "error" or "saturate", not {overflow!r}.')
+    return overflow == "saturate"
 
 
 def _is_quantized(type: DType) -> bool:
@@ -65,12 +72,14 @@ def _is_below(module: str, modules: set[str]) -> bool:
     return parent in modules and ("weight" in last or "quant" in last)
 
 
-class _Cast(Derived):
-    __slots__ = ("_name", "_saturate")
+class Cast(Derived):
+    """`base` in another type. Made by `cast`."""
+
+    __slots__ = ("name", "saturate")
 
     def __init__(self, base: Tensor, type: DType, name: str, saturate: bool) -> None:
-        super().__init__(base.shape, type)
-        self.base, self._name, self._saturate = base, name, saturate
+        self.shape, self.type = base.shape, type
+        self.base, self.name, self.saturate = base, name, saturate
 
     @property
     def grain(self) -> Shape:
@@ -78,13 +87,13 @@ class _Cast(Derived):
 
     @property
     def fallible(self) -> bool:
-        return self.base.fallible or not (self._saturate or _always_fits(self.base.type, self.type))
+        return self.base.fallible or not (self.saturate or _always_fits(self.base.type, self.type))
 
     def _view(self, region: Region, axes: Shape) -> Tensor:
-        return _Cast(self.base._view(region, axes), self.type, self._name, self._saturate)
+        return Cast(self.base._view(region, axes), self.type, self.name, self.saturate)
 
     def _reshape(self, shape: Shape) -> Tensor:
-        return _Cast(self.base.reshape(shape), self.type, self._name, self._saturate)
+        return Cast(self.base.reshape(shape), self.type, self.name, self.saturate)
 
     def read(self, region: Region, out: np.ndarray) -> None:
         with scratch(out.shape, self.base.type.carrier) as values:
@@ -95,6 +104,29 @@ class _Cast(Derived):
             with scratch(out.shape, out.dtype) as converted:
                 self._convert(values.reshape(-1), converted.reshape(-1))
                 kernels.copy(out, converted)
+
+    @classmethod
+    def read_many(cls, targets: Targets) -> None:
+        groups: dict[tuple[DType, DType, bool], list[tuple[Cast, memoryview]]] = {}
+        for tensor, buffer in targets:
+            groups.setdefault((tensor.base.type, tensor.type, tensor.saturate), []).append((tensor, buffer))
+        for group in groups.values():
+            try:
+                cls._read_alike(group)
+            except CastError:
+                super().read_many(group)  # One by one, so that the error names the right tensor.
+
+    @staticmethod
+    def _read_alike(group: Sequence[tuple["Cast", memoryview]]) -> None:
+        """Lay the sources end to end, and convert them as one."""
+        first = group[0][0]
+        source, target = first.base.type, first.type
+        counts = [len(buffer) // target.itemsize for _, buffer in group]
+        with scratch((sum(counts),), source.carrier) as values, scratch(values.shape, target.carrier) as results:
+            read_whole(list(zip([tensor.base for tensor, _ in group], kernels.parts(values, counts), strict=True)))
+            first._convert(values, results)
+            for (_, buffer), result in zip(group, kernels.parts(results, counts), strict=True):
+                buffer[:] = result
 
     def _convert(self, values: np.ndarray, out: np.ndarray) -> None:
         source, target = self.base.type, self.type
@@ -111,7 +143,7 @@ class _Cast(Derived):
     def _to_integers(self, values: np.ndarray, out: np.ndarray) -> None:
         low, high = _integer_range(self.type)
         if int(values.min()) < low or int(values.max()) > high:
-            if not self._saturate:
+            if not self.saturate:
                 raise self._overflow()
             own_low, own_high = _integer_range(self.base.type)
             values = values.clip(max(low, own_low), min(high, own_high))
@@ -125,7 +157,7 @@ class _Cast(Derived):
             lost |= np.isinf(values) & np.isnan(result)
         if not lost.any():
             return
-        if not self._saturate or self.type.kind == "complex":
+        if not self.saturate or self.type.kind == "complex":
             raise self._overflow()
         low, high = floats.finite_range(self.type)
         clamped = np.empty(np.count_nonzero(lost), out.dtype)
@@ -141,7 +173,7 @@ class _Cast(Derived):
             magnitudes = np.abs(wide.astype(np.float64) if wide.dtype.kind in "iu" else wide)
             largest = max(largest, float(magnitudes.max(initial=0, where=np.isfinite(magnitudes))))
         return CastError(
-            f"{self._name!r} does not fit {self.type}: its largest finite magnitude is {largest:.10g}. "
+            f"{self.name!r} does not fit {self.type}: its largest finite magnitude is {largest:.10g}. "
             'Choose a wider dtype, or clamp with overflow="saturate" (--overflow saturate).'
         )
 

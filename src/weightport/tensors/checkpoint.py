@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from weightport.core import trees
-from weightport.core.errors import MissingTensorError
+from weightport.core.errors import MissingTensorError, StorageError
 from weightport.core.limits import MAX_TENSORS, check_limit
 from weightport.core.names import closest
 from weightport.core.trees import TreePath
@@ -14,6 +14,9 @@ from weightport.tensors.extras import Extras
 from weightport.tensors.reader import Reader
 from weightport.tensors.reading import read_arrays
 from weightport.tensors.tensor import Tensor
+
+# The metadata key that says whose layouts the tensors have: "torch", "mlx", "linen" and so on.
+CONVENTION_KEY = "weightport.convention"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -120,9 +123,13 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def config(self) -> Any:
         """The `config.json` beside the source, or None."""
-        if self.folder is not None and (self.folder / "config.json").is_file():
-            return (self.folder / "config.json").read_json()
-        return None
+        if self.folder is None:
+            return None
+        try:
+            present = (self.folder / "config.json").is_file()
+        except StorageError:  # An address that is signed for one file opens no other.
+            return None
+        return (self.folder / "config.json").read_json() if present else None
 
     def close(self) -> None:
         for close in self.closers:

@@ -103,6 +103,9 @@ class Computed(Tensor):
         self._lock = threading.Lock()
         self._result: Tensor | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Computed, (self._function, self._inputs, self.shape, self.type)
+
     @property
     def fallible(self) -> bool:
         return any(tensor.fallible for tensor in self._inputs)

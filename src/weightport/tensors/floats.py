@@ -8,7 +8,7 @@ from weightport.core.dtypes import DTYPES, DType
 from weightport.core.errors import CastError
 from weightport.core.scratch import scratch
 
-_BFLOAT16, _FLOAT32 = DTYPES["bfloat16"], DTYPES["float32"]
+_BFLOAT16, _FLOAT16, _FLOAT32 = DTYPES["bfloat16"], DTYPES["float16"], DTYPES["float32"]
 _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 
@@ -23,6 +23,13 @@ def widen(values: np.ndarray, type: DType) -> np.ndarray:
 
 def convert(values: np.ndarray, source: DType, out: np.ndarray, target: DType) -> None:
     """Convert 1-D arrays to a float or complex type. What does not fit becomes infinity or NaN."""
+    if target == _FLOAT16 and source in (_BFLOAT16, _FLOAT32):
+        _to_float16(values, source, out)
+    else:
+        _convert_plainly(values, source, out, target)
+
+
+def _convert_plainly(values: np.ndarray, source: DType, out: np.ndarray, target: DType) -> None:
     if source.itemsize <= 2 and (source, target) != (_BFLOAT16, _FLOAT32):
         with scratch(values.shape, np.intp) as indices:
             indices[...] = values.view(f"u{source.itemsize}")
@@ -64,16 +71,43 @@ def _compute(values: np.ndarray, source: DType, out: np.ndarray, target: DType) 
 
 
 def _to_bfloat16(values: np.ndarray, out: np.ndarray) -> None:
-    bits = values.view(np.uint32)
-    with scratch(bits.shape, np.uint32) as rounded:
-        np.right_shift(bits, 16, out=rounded)
-        rounded &= 1
-        rounded += 0x7FFF
-        rounded += bits
-        rounded >>= 16
-        out[...] = rounded
+    _round_off(values.view(np.uint32), 16, out)
     if np.isnan(values.max()):  # Rounding can carry a NaN's payload into its exponent or its sign.
         out[np.isnan(values)] = 0x7FC0
+
+
+def _to_float16(values: np.ndarray, source: DType, out: np.ndarray) -> None:
+    """Move the bits of values that are normal in float16, which vectorizes, and look only at the few others."""
+    bits = out.view(np.uint16)
+    with scratch((2, values.size), np.uint16) as (top, work):
+        if source == _BFLOAT16:
+            top = values
+            np.left_shift(top, 3, out=bits)
+        else:
+            np.right_shift(values.view(np.uint32), 16, out=top, casting="unsafe")
+            _round_off(values.view(np.uint32), 13, bits)
+        bits -= (127 - 15 << 10) & 0xFFFF  # The exponents' biases differ.
+        bits |= np.bitwise_and(top, 0x8000, out=work)
+        np.left_shift(top, 1, out=work)  # Now the exponent is the high byte.
+        work -= 127 - 14 << 8
+        others = (work >= 30 << 8).nonzero()[0]
+    if others.size > values.size // 4:
+        _convert_plainly(values, source, out, _FLOAT16)
+    elif others.size:
+        results = np.empty(others.size, out.dtype)
+        _convert_plainly(values[others], source, results, _FLOAT16)
+        out[others] = results
+
+
+def _round_off(bits: np.ndarray, count: int, out: np.ndarray) -> None:
+    """Drop the lowest `count` bits, rounding to nearest even."""
+    with scratch(bits.shape, np.uint32) as rounded:
+        np.right_shift(bits, count, out=rounded)
+        rounded &= 1
+        rounded += (1 << count - 1) - 1
+        rounded += bits
+        rounded >>= count
+        out[...] = rounded
 
 
 def any_special(values: np.ndarray, type: DType) -> bool:

@@ -1,19 +1,22 @@
 """Copies between strided arrays that respect the cache."""
 
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
+
 import numpy as np
 
 from weightport.core.scratch import scratch
 from weightport.tensors.regions import Shape
 
 BAND_ROWS = 128  # Rows transposed at once: their current cache lines fit in L1.
-_SMALL_BYTES = 1 << 15
+SMALL_BYTES = 1 << 15
 _SHORT_AXIS = 12
 _CACHE_LINE = 64
 
 
 def copy(out: np.ndarray, source: np.ndarray) -> None:
     """`out[...] = source`, several times as fast where the two are laid out in different orders."""
-    if out.nbytes <= _SMALL_BYTES:
+    if out.nbytes <= SMALL_BYTES:
         out[...] = source
         return
     axis = fastest_axis(out)
@@ -55,6 +58,12 @@ def reshaped_view(array: np.ndarray, shape: Shape) -> np.ndarray | None:
         return array.reshape(shape, copy=False)
     except ValueError:
         return None
+
+
+def parts(array: np.ndarray, counts: Iterable[int]) -> list[memoryview]:
+    """The memory of a 1-D array, cut into runs of these many elements."""
+    data, itemsize = as_bytes(array), array.itemsize
+    return [data[start * itemsize : stop * itemsize] for start, stop in pairwise(accumulate(counts, initial=0))]
 
 
 def as_bytes(array: np.ndarray) -> memoryview:

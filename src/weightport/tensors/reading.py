@@ -1,9 +1,13 @@
 """Reading many tensors at once, on threads: into arrays, or past a visitor."""
 
 import threading
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
+from itertools import accumulate
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,10 +18,13 @@ from weightport.storage.files import File
 from weightport.tensors import blocks
 from weightport.tensors.kernels import as_bytes
 from weightport.tensors.regions import Region, as_slices, extents, whole
-from weightport.tensors.strided import InMemory, Stored
-from weightport.tensors.tensor import Tensor
+from weightport.tensors.strided import Stored
+from weightport.tensors.tensor import Targets, Tensor
+
+Item = TypeVar("Item")
 
 _TINY_BYTES = 1 << 15
+# Threads that all visit tiny tensors would only pass the GIL around, at every NumPy call.
 _tiny_turn = threading.RLock()
 
 
@@ -40,7 +47,7 @@ def fill(tensors: Sequence[Tensor], arrays: Sequence[np.ndarray]) -> None:
             tasks += [partial(tensor.read, region, array[as_slices(region)]) for region in blocks.blocks(tensor)]
         elif array.size:
             small.append((tensor, as_bytes(array)))
-    tasks += [partial(read_whole, small[batch]) for batch in batches([len(buffer) for _, buffer in small])]
+    tasks += batch_tasks(read_whole, small, [len(buffer) for _, buffer in small])
     run_reads(tasks, tensors)
 
 
@@ -68,7 +75,7 @@ def scan(tensors: Sequence[Tensor], visit: Callable[..., object], *beside: Seque
 
     sizes = [tensor.nbytes for tensor in tensors]
     tiny = [index for index, size in enumerate(sizes) if 0 < size <= _TINY_BYTES]
-    tasks: list[Task] = [partial(visit_batch, tiny[batch]) for batch in batches([sizes[index] for index in tiny])]
+    tasks = batch_tasks(visit_batch, tiny, [sizes[index] for index in tiny])
     for index, size in enumerate(sizes):
         if size > _TINY_BYTES:
             tasks += [partial(visit_block, index, region) for region in blocks.blocks(*(side[index] for side in sides))]
@@ -104,50 +111,23 @@ def stored_sources(tensors: Iterable[Tensor]) -> Iterator[Stored]:
             yield from stored_sources(tensor.inputs)
 
 
-def batches(sizes: Sequence[int]) -> Iterator[slice]:
-    """Runs of consecutive items that together fill about a block."""
-    first = total = 0
-    for index, size in enumerate(sizes):
-        if total and total + size > blocks.BLOCK_BYTES:
-            yield slice(first, index)
-            first, total = index, 0
-        total += size
-    if first < len(sizes):
-        yield slice(first, len(sizes))
+def batch_tasks(run: Callable[[Sequence[Item]], object], items: Sequence[Item], sizes: Sequence[int]) -> list[Task]:
+    """Tasks that each `run` as many consecutive items as fill about a block."""
+    tasks: list[Task] = []
+    ends = list(accumulate(sizes, initial=0))
+    first = 0
+    while first < len(items):
+        stop = max(first + 1, bisect_right(ends, ends[first] + blocks.BLOCK_BYTES) - 1)
+        tasks.append(partial(run, items[first:stop]))
+        first = stop
+    return tasks
 
 
-def read_whole(targets: Sequence[tuple[Tensor, memoryview]]) -> None:
-    """Read small tensors into buffers of bytes. Neighbours in a file are read with one call."""
-    # Threads that both handle tiny tensors only pass the GIL back and forth.
-    tiny = len(targets) > 16 and sum(len(buffer) for _, buffer in targets) < _TINY_BYTES * len(targets)
-    with _tiny_turn if tiny else nullcontext():
-        plain: dict[File, list[tuple[Stored, memoryview]]] = {}
-        for tensor, buffer in targets:
-            if type(tensor) is Stored and tensor.strides is None and not tensor.big_endian:
-                plain.setdefault(tensor.file, []).append((tensor, buffer))
-            elif type(tensor) is InMemory and len(buffer) <= _TINY_BYTES and tensor.array.dtype.isnative:
-                buffer[:] = tensor.array.tobytes()
-            elif buffer:
-                tensor.read(whole(tensor.shape), np.ndarray(tensor.shape, tensor.type.carrier, buffer))
-        for file, members in plain.items():
-            _read_neighbours(file, members)
-
-
-def _read_neighbours(file: File, members: list[tuple[Stored, memoryview]]) -> None:
-    members.sort(key=lambda member: member[0].offset)
-    gap = memoryview(bytearray(4096))  # Takes the archive headers and padding between tensors.
-    start = end = members[0][0].offset
-    buffers: list[memoryview] = []
-    for tensor, buffer in members:
-        if tensor.offset != end:
-            if 0 < tensor.offset - end <= len(gap):
-                buffers.append(gap[: tensor.offset - end])
-            else:
-                file.read_scattered(start, buffers)
-                start, buffers = tensor.offset, []
-        buffers.append(buffer)
-        end = tensor.offset + len(buffer)
-    file.read_scattered(start, buffers)
-    for tensor, buffer in members:
-        if tensor.checksum is not None and buffer:
-            tensor.checksum.observe(tensor.offset, buffer)
+def read_whole(targets: Targets) -> None:
+    """Read small tensors into buffers of bytes."""
+    by_class: defaultdict[type[Tensor], list[tuple[Tensor, memoryview]]] = defaultdict(list)
+    for target in targets:
+        if target[1]:
+            by_class[type(target[0])].append(target)
+    for kind, group in by_class.items():
+        kind.read_many(group)

@@ -1,12 +1,14 @@
 """Arithmetic on regions: one `range` of indices an axis."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 
 Shape = tuple[int, ...]
 Region = tuple[range, ...]
 
 
+@lru_cache(maxsize=4096)
 def whole(shape: Shape) -> Region:
     return tuple(map(range, shape))
 
@@ -29,7 +31,8 @@ def replaced(region: Region, axis: int, indices: range) -> Region:
     return (*region[:axis], indices, *region[axis + 1 :])
 
 
-def row_major_strides(shape: Sequence[int], itemsize: int = 1) -> Shape:
+@lru_cache(maxsize=4096)  # A model has few shapes and many tensors.
+def row_major_strides(shape: Shape, itemsize: int = 1) -> Shape:
     strides = []
     for size in reversed(shape):
         strides.append(itemsize)

@@ -1,6 +1,6 @@
 """What happened to every tensor."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -15,9 +15,13 @@ class Report:
     dropped: list[str] = field(default_factory=list)
     nbytes: int = 0
     """The size of the tensors that were written or loaded."""
+    lossy: list[str] = field(default_factory=list)
+    """What an inverse recipe could not restore or had to assume, a sentence each."""
 
     def __str__(self) -> str:
-        groups = {group.name: getattr(self, group.name) for group in fields(self) if group.name != "nbytes"}
+        groups = {
+            kind: getattr(self, kind) for kind in ("loaded", "missing", "initialized", "cast", "unused", "dropped")
+        }
         return ", ".join(f"{len(names):,} {group}" for group, names in groups.items() if names or group == "loaded")
 
     def __repr__(self) -> str:

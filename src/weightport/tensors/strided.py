@@ -1,5 +1,6 @@
 """The tensors that others are made from: strided windows on a file or on memory."""
 
+from functools import lru_cache
 from itertools import product
 from math import prod
 from typing import Any
@@ -14,7 +15,7 @@ from weightport.storage.checksums import Checksum
 from weightport.storage.files import File
 from weightport.tensors import kernels
 from weightport.tensors.regions import Region, Shape, as_slices, reach, reshape_groups, row_major_strides, squeezed
-from weightport.tensors.tensor import Tensor
+from weightport.tensors.tensor import Targets, Tensor
 
 _SLAB_BYTES = 2 << 20
 _GAP_BYTES = 8192  # Reading through a gap this long costs about as much as another call.
@@ -38,6 +39,11 @@ class InMemory(Tensor):
 
     def read(self, region: Region, out: np.ndarray) -> None:
         kernels.copy(out, self.array[(*as_slices(region), ...)])
+
+    @classmethod
+    def read_many(cls, targets: Targets) -> None:
+        for tensor, buffer in targets:
+            _copy_whole(tensor.array, buffer)
 
     def _view(self, region: Region, axes: Shape) -> Tensor:
         return self._over(self.array[(*as_slices(region), ...)].transpose(axes))
@@ -97,7 +103,7 @@ class Stored(Tensor):
 
     def _view(self, region: Region, axes: Shape) -> Tensor:
         offset, strides = self._locate(region)
-        return self._moved(offset, tuple(len(region[a]) for a in axes), tuple(strides[a] for a in axes))
+        return self._moved(offset, tuple([len(region[a]) for a in axes]), tuple([strides[a] for a in axes]))
 
     def _reshape(self, shape: Shape) -> Tensor:
         if self.strides is None or not self.size:
@@ -124,6 +130,31 @@ class Stored(Tensor):
         strides = [strides[axis] for axis in order if out.shape[axis] > 1]
         self._gather(offset, strides, out.transpose(order).squeeze())
 
+    @classmethod
+    def read_many(cls, targets: Targets) -> None:
+        """Neighbours in a file are read with one call."""
+        runs: dict[File, list[tuple[int, memoryview, Checksum | None]]] = {}
+        staged = []
+        for tensor, buffer in targets:
+            run = buffer
+            if tensor.strides is not None or tensor.big_endian:
+                if len(buffer) > kernels.SMALL_BYTES or not _is_dense(tensor.shape, tensor._strides(), len(buffer)):
+                    super().read_many([(tensor, buffer)])
+                    continue
+                run = memoryview(bytearray(len(buffer)))
+                staged.append((np.ndarray(tensor.shape, tensor._stored_dtype(), run, 0, tensor.strides), buffer))
+            runs.setdefault(tensor.file, []).append((tensor.offset, run, tensor.checksum))
+        for file, found in runs.items():
+            file.read_each([(offset, run) for offset, run, _ in found])
+            for offset, run, checksum in found:
+                if checksum is not None:
+                    checksum.observe(offset, run)
+        for array, buffer in staged:
+            _copy_whole(array, buffer)
+
+    def _stored_dtype(self) -> np.dtype:
+        return self.type.carrier.newbyteorder(">") if self.big_endian else self.type.carrier
+
     def _gather(self, offset: int, strides: list[int], out: np.ndarray) -> None:
         """Read through a slab small enough for the cache. The strides descend."""
         if out.flags.c_contiguous and tuple(strides) == out.strides and not self.big_endian:
@@ -143,9 +174,8 @@ class Stored(Tensor):
             starts = product(*(range(0, out.shape[a] * strides[a], strides[a]) for a in range(outer)))
             for position, start in zip(range(0, count * run, run), map(sum, starts), strict=True):
                 self._read_run(offset + start, rows[position : position + run])
-            dtype = out.dtype.newbyteorder(">") if self.big_endian else out.dtype
             slab_strides = (*row_major_strides(out.shape[:outer], run), *strides[outer:])
-            kernels.copy(out, np.ndarray(out.shape, dtype, slab, 0, slab_strides))
+            kernels.copy(out, np.ndarray(out.shape, self._stored_dtype(), slab, 0, slab_strides))
 
     def _gather_halves(self, offset: int, strides: list[int], out: np.ndarray) -> None:
         # Cut the outermost axis, but leave a band of the one that `out` runs along.
@@ -192,6 +222,19 @@ def check_shape(shape: Shape, where: str, name: str) -> None:
     """Refuse a shape that no array can have."""
     if len(shape) > MAX_RANK or min(shape, default=0) < 0 or prod(filter(None, shape)) * 16 > _MAX_BYTES:
         raise FormatError(f"{where} is damaged: tensor {name!r} has the impossible shape {list(shape[:MAX_RANK])}.")
+
+
+def _copy_whole(array: np.ndarray, buffer: memoryview) -> None:
+    if len(buffer) <= kernels.SMALL_BYTES and array.dtype.isnative:
+        buffer[:] = array.tobytes()
+    else:
+        kernels.copy(np.ndarray(array.shape, array.dtype.newbyteorder("="), buffer), array)
+
+
+@lru_cache(maxsize=1024)
+def _is_dense(shape: Shape, strides: Shape, nbytes: int) -> bool:
+    """Whether the elements lie in the `nbytes` from the first one on."""
+    return min(strides, default=0) >= 0 and reach(shape, strides) + nbytes // prod(shape) == nbytes
 
 
 def _grain(shape: Shape, strides: Shape, run_length: int) -> Shape:

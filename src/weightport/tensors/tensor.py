@@ -10,6 +10,8 @@ import numpy as np
 from weightport.core.dtypes import DType
 from weightport.tensors.regions import Region, Shape, replaced, trailing_box, whole
 
+Targets = Sequence[tuple[Any, memoryview]]
+
 RUN_BYTES = 8192  # Shorter reads and writes spend most of their time on the call.
 _RUN_ELEMENTS = 4096
 
@@ -32,6 +34,12 @@ class Tensor:
         Any thread may call this. It is one step of a job in `tensors.reading`, which finishes the checksums.
         """
         raise NotImplementedError
+
+    @classmethod
+    def read_many(cls, targets: Targets) -> None:
+        """Read small tensors of this class, whole, into buffers of bytes. A subclass may share work between them."""
+        for tensor, buffer in targets:
+            tensor.read(whole(tensor.shape), np.ndarray(tensor.shape, tensor.type.carrier, buffer))
 
     @property
     def inputs(self) -> Sequence["Tensor"]:
@@ -133,8 +141,8 @@ class Tensor:
     def transpose(self, axes: Sequence[int] | None = None) -> "Tensor":
         """Reorder the axes; by default, reverse them."""
         identity = tuple(range(self.ndim))
-        order = identity[::-1] if axes is None else tuple(identity[axis] for axis in axes)
-        if tuple(sorted(order)) != identity:
+        order = identity[::-1] if axes is None else tuple([identity[axis] for axis in axes])
+        if len(order) != len(identity) or len(set(order)) != len(identity):
             raise ValueError(f"{list(order)} does not name each axis of {list(self.shape)} once.")
         return self if order == identity else self._view(whole(self.shape), order)
 

@@ -1,5 +1,6 @@
 """`weightport.convert`."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Unpack
@@ -45,7 +46,7 @@ def prepare(
 
         chosen = as_recipe(recipe).inverse() if inverse else as_recipe(recipe)
         plan = chosen.plan(checkpoint, params=params, config=config, overflow=overflow)
-        checkpoint, report = plan.checkpoint, plan.report
+        checkpoint, report = plan.checkpoint, replace(plan.report, lossy=list(plan.lossy))
     elif inverse or params:
         raise RecipeError("`inverse` and params need a recipe. Name one with recipe= (--recipe).")
     casts = {} if dtype is None else cast_weights(checkpoint, dtype, overflow)
@@ -71,15 +72,19 @@ def convert(
     max_shard_size: int | str | None = None,
     metadata: Mapping[str, str] | None = None,
     overwrite: bool = False,
+    scheduler: Any = None,
     progress: Callable[[int], Progress] | None = None,
     **options: Unpack[OpenOptions],
 ) -> Report:
     """Write `source`, through `recipe` (or a list of them) and as `dtype`, to `destination`, in constant memory.
 
-    The suffix or `format` chooses the format; a path with no suffix is a folder of safetensors. `progress` is called
+    The suffix or `format` chooses the format; a path with no suffix is a folder of safetensors. With a dask
+    `scheduler` (an address or a client), its workers write the shards. `progress` is called
     once with the total of bytes, and returns the function to call with each number of bytes done.
     """
-    target = destinations.resolve(destination, format, max_shard_size)
+    target = destinations.resolve(destination, format, max_shard_size, options)
+    if scheduler is not None:
+        options = {"stream": True, **options}  # Workers fetch their own ranges of a hub file.
     if not all(isinstance(text, str) for pair in (metadata or {}).items() for text in pair):
         raise FormatError("metadata must map text to text. Write other values with str() or json.dumps().")
     with borrow(source, **options) as opened:
@@ -96,5 +101,8 @@ def convert(
         if conversion.plan is not None and not accept_guesses:
             conversion.plan.require_accepted()
         output = replace(conversion.checkpoint, metadata={**conversion.checkpoint.metadata, **(metadata or {})})
-        outputs.write(output, target, overwrite, progress(conversion.report.nbytes) if progress else None)
+        advance = progress(conversion.report.nbytes) if progress else None
+        outputs.write(
+            output, target, overwrite, advance, scheduler=scheduler, resume=isinstance(source, str | os.PathLike)
+        )
     return conversion.report
