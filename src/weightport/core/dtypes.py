@@ -70,8 +70,9 @@ DTYPES = {
         },
     ),
 }
+PACKED_FLOAT4 = DType("F4", "packed", itemsize=1, block=2)
 _SHORT_NAMES = {
-    **dict.fromkeys(("bf16",), "bfloat16"),
+    "bf16": "bfloat16",
     **dict.fromkeys(("f16", "fp16", "half"), "float16"),
     **dict.fromkeys(("f32", "fp32"), "float32"),
     **dict.fromkeys(("f64", "fp64", "double"), "float64"),

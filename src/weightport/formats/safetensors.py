@@ -8,7 +8,7 @@ from typing import Annotated
 
 import msgspec
 
-from weightport.core.dtypes import DTYPES, DType
+from weightport.core.dtypes import DTYPES, PACKED_FLOAT4, DType
 from weightport.core.errors import ChecksumError, FormatError
 from weightport.core.limits import MAX_HEADER_BYTES, MAX_RANK, MAX_TENSORS, check_limit
 from weightport.engine.layout import Layout
@@ -34,7 +34,7 @@ _TYPES = {
     "F8_E8M0": DTYPES["float8_e8m0fnu"],
     "F8_E4M3FNUZ": DTYPES["float8_e4m3fnuz"],
     "F8_E5M2FNUZ": DTYPES["float8_e5m2fnuz"],
-    "F4": DType("F4", "packed", itemsize=1, block=2),
+    "F4": PACKED_FLOAT4,
     "F6_E2M3": DType("F6_E2M3", "packed", itemsize=3, block=4),
     "F6_E3M2": DType("F6_E3M2", "packed", itemsize=3, block=4),
 }

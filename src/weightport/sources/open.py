@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from weightport import formats
+from weightport.core.collection import collector_paused
 from weightport.core.errors import FormatError, NotFoundError
 from weightport.core.names import closest
 from weightport.formats.request import Request
@@ -26,6 +27,7 @@ class OpenOptions(StoreOptions, total=False):
     dequantize: bool
 
 
+@collector_paused()
 def open(source: Any, *, verify: bool = True, dequantize: bool = False, **store: Unpack[StoreOptions]) -> Checkpoint:
     """A lazy view of a file, a folder, a URL, `hf://org/name[/file]`, a model or a tree of arrays.
 

@@ -47,7 +47,10 @@ class Checksum:
     """Guards the `size` bytes at `start`, which hold the tensor `label`. Each chunk is checked once."""
 
     __slots__ = ("_found", "file", "label", "size", "start")
-    digest: Digest
+
+    @staticmethod
+    def digest(data: memoryview, /) -> int:
+        raise NotImplementedError
 
     def __init__(self, file: File, start: int, size: int, label: str) -> None:
         self.file, self.start, self.size, self.label = file, start, size, label
@@ -57,7 +60,7 @@ class Checksum:
         """Check the chunks that `data`, just read from `offset`, belongs to."""
         first = offset - self.start
         if first == 0 and len(data) == self.size <= CHUNK_BYTES:
-            self._record(0, type(self).digest(data))
+            self._record(0, self.digest(data))
             return
         whole = chunks_within(first, len(data), self.size)
         for index in range(max(0, first) // CHUNK_BYTES, chunk_count(min(first + len(data), self.size))):
@@ -66,7 +69,7 @@ class Checksum:
             if index in whole:
                 begin = index * CHUNK_BYTES
                 chunk = data[begin - first : min(begin + CHUNK_BYTES, self.size) - first]
-                self._record(index, type(self).digest(chunk))
+                self._record(index, self.digest(chunk))
             else:
                 self._read_chunk(index)
 
@@ -75,7 +78,7 @@ class Checksum:
         return []
 
     def _read_chunk(self, index: int) -> None:
-        self._record(index, digest_chunk(type(self).digest, self.file, self.start, self.size, index))
+        self._record(index, digest_chunk(self.digest, self.file, self.start, self.size, index))
 
     def _record(self, index: int, digest: int) -> None:
         raise NotImplementedError
@@ -92,7 +95,7 @@ class ChunkChecksum(Checksum):
     """One XXH3 digest a chunk: our own files' kind."""
 
     __slots__ = ("_expected",)
-    digest = xxh3
+    digest = staticmethod(xxh3)
 
     def __init__(self, file: File, start: int, size: int, label: str, expected: Sequence[int]) -> None:
         super().__init__(file, start, size, label)
@@ -108,7 +111,7 @@ class Crc32Checksum(Checksum):
     """One CRC-32 for the whole range, as in a zip file. Trusting any part of it takes reading it all."""
 
     __slots__ = ("_expected",)
-    digest = crc32
+    digest = staticmethod(crc32)
     join = staticmethod(join_crc32)
 
     def __init__(self, file: File, start: int, size: int, label: str, expected: int) -> None:

@@ -176,7 +176,7 @@ class Packed(Tensor):
     def dtype(self) -> Any:
         return self.type
 
-    def _refuse(self, *_: Any) -> Any:
+    def _refuse(self, *_: Any, **__: Any) -> Any:
         advice = " Open the file with dequantize=True (--dequantize)." if self.dequantized else ""
         raise FormatError(f"A {self.type} tensor is packed, so it can only be copied whole.{advice}")
 

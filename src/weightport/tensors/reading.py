@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from weightport.core.collection import collector_paused
 from weightport.core.scratch import aligned_empty, scratch
 from weightport.core.threads import Task, run_tasks
 from weightport.storage.checksums import Checksum
@@ -28,6 +29,7 @@ _TINY_BYTES = 1 << 15
 _tiny_turn = threading.RLock()
 
 
+@collector_paused()
 def read_arrays(tensors: Sequence[Tensor]) -> list[np.ndarray]:
     """New arrays with the tensors' values."""
     raws = [tensor.raw for tensor in tensors]
@@ -36,6 +38,7 @@ def read_arrays(tensors: Sequence[Tensor]) -> list[np.ndarray]:
     return [array if raw.type.is_native else array.view(raw.dtype) for raw, array in zip(raws, arrays, strict=True)]
 
 
+@collector_paused()
 def fill(tensors: Sequence[Tensor], arrays: Sequence[np.ndarray]) -> None:
     """Read each tensor into its array, which has the tensor's shape and `type.carrier`."""
     tasks: list[Task] = []
@@ -51,6 +54,7 @@ def fill(tensors: Sequence[Tensor], arrays: Sequence[np.ndarray]) -> None:
     run_reads(tasks, tensors)
 
 
+@collector_paused()
 def scan(tensors: Sequence[Tensor], visit: Callable[..., object], *beside: Sequence[Tensor]) -> None:
     """Call `visit(position in tensors, region, values)` for every block, from several threads.
 

@@ -1,8 +1,9 @@
 """Arithmetic on regions: one `range` of indices an axis."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import product
+from typing import Any
 
 Shape = tuple[int, ...]
 Region = tuple[range, ...]
@@ -25,6 +26,11 @@ def as_slice(indices: range) -> slice:
 
 def as_slices(region: Region) -> tuple[slice, ...]:
     return tuple(map(as_slice, region))
+
+
+def as_view_index(slices: Iterable[slice]) -> tuple[Any, ...]:
+    """An index that gives an array even where there are no axes, when NumPy would give a scalar."""
+    return (*slices, ...)
 
 
 def replaced(region: Region, axis: int, indices: range) -> Region:

@@ -14,7 +14,16 @@ from weightport.core.scratch import scratch
 from weightport.storage.checksums import Checksum
 from weightport.storage.files import File
 from weightport.tensors import kernels
-from weightport.tensors.regions import Region, Shape, as_slices, reach, reshape_groups, row_major_strides, squeezed
+from weightport.tensors.regions import (
+    Region,
+    Shape,
+    as_slices,
+    as_view_index,
+    reach,
+    reshape_groups,
+    row_major_strides,
+    squeezed,
+)
 from weightport.tensors.tensor import Targets, Tensor
 
 _SLAB_BYTES = 2 << 20
@@ -38,7 +47,7 @@ class InMemory(Tensor):
         return _grain(self.shape, self.array.strides, kernels.BAND_ROWS)
 
     def read(self, region: Region, out: np.ndarray) -> None:
-        kernels.copy(out, self.array[(*as_slices(region), ...)])
+        kernels.copy(out, self.array[as_view_index(as_slices(region))])
 
     @classmethod
     def read_many(cls, targets: Targets) -> None:
@@ -46,7 +55,7 @@ class InMemory(Tensor):
             _copy_whole(tensor.array, buffer)
 
     def _view(self, region: Region, axes: Shape) -> Tensor:
-        return self._over(self.array[(*as_slices(region), ...)].transpose(axes))
+        return self._over(self.array[as_view_index(as_slices(region))].transpose(axes))
 
     def _reshape(self, shape: Shape) -> Tensor:
         view = kernels.reshaped_view(self.array, shape)

@@ -152,9 +152,10 @@ class Tensor:
 
     def reshape(self, shape: Sequence[int] | int, *more: int) -> "Tensor":
         """The same elements in row-major order under another shape; one size may be -1."""
-        sizes = (shape, *more) if isinstance(shape, int) else tuple(shape)
+        sizes = (shape, *more) if isinstance(shape, int | np.integer) else tuple(shape)
         if sizes.count(-1) == 1 and prod(sizes):
-            sizes = tuple(self.size // -prod(sizes) if size == -1 else size for size in sizes)
+            known: int = prod(sizes)
+            sizes = tuple(self.size // -known if size == -1 else size for size in sizes)
         if prod(sizes) != self.size or min(sizes, default=0) < 0:
             raise ValueError(f"Cannot reshape {list(self.shape)} to {list(sizes)}.")
         return self if sizes == self.shape else self._reshape(sizes)

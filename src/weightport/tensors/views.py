@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import product
 from math import prod
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from weightport.tensors.regions import (
     Region,
     Shape,
     as_slice,
+    as_view_index,
     extents,
     flat_range_boxes,
     reach,
@@ -22,6 +24,8 @@ from weightport.tensors.regions import (
     trailing_box,
 )
 from weightport.tensors.tensor import Tensor
+
+Item = TypeVar("Item")
 
 _SPARE_BYTES = 1 << 20
 
@@ -148,8 +152,8 @@ class Reshaped(Derived):
             ranges = (indices for box, _ in choice for indices in box)
             region = tuple(range(1) if size == 1 else next(ranges) for size in self.base.shape)
             # Splitting axes never copies, so this reshape is a view.
-            self.base.read(region, flat[(*(part for _, part in choice), ...)].reshape(extents(region)))
+            self.base.read(region, flat[as_view_index(part for _, part in choice)].reshape(extents(region)))
 
 
-def _without_units(values: tuple, shape: Shape) -> tuple:  # type: ignore[type-arg]
+def _without_units(values: Sequence[Item], shape: Shape) -> tuple[Item, ...]:
     return tuple(value for value, size in zip(values, shape, strict=True) if size != 1)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Unpack
 
+from weightport.core.collection import collector_paused
 from weightport.core.errors import FormatError, RecipeError
 from weightport.engine.writing import Progress
 from weightport.sources.open import OpenOptions, borrow
@@ -56,6 +57,7 @@ def prepare(
     return Conversion(checkpoint, report, plan)
 
 
+@collector_paused()
 def convert(
     source: Any,
     destination: Address,
@@ -79,8 +81,8 @@ def convert(
     """Write `source`, through `recipe` (or a list of them) and as `dtype`, to `destination`, in constant memory.
 
     The suffix or `format` chooses the format; a path with no suffix is a folder of safetensors. With a dask
-    `scheduler` (an address or a client), its workers write the shards. `progress` is called
-    once with the total of bytes, and returns the function to call with each number of bytes done.
+    `scheduler` (an address or a client), its workers write the shards. `progress` is called once
+    with the total of bytes, and returns the function to call with each number of bytes done.
     """
     target = destinations.resolve(destination, format, max_shard_size, options)
     if scheduler is not None:
