@@ -2,9 +2,10 @@
 
 from weightport.frameworks.filling import copy, fill
 from weightport.frameworks.kinds import kind
-from weightport.frameworks.live import CONVENTION_KEY, arrays, checkpoint, is_array, name_of, to_numpy
+from weightport.frameworks.live import arrays, checkpoint, is_array, name_of, to_numpy
 from weightport.frameworks.slots import Slot, Template
 from weightport.frameworks.walking import modules
+from weightport.tensors.checkpoint import CONVENTION_KEY
 
 __all__ = [
     "CONVENTION_KEY",

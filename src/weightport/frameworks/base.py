@@ -87,6 +87,17 @@ class Device:
 HOST = Device()
 
 
+class OnDevice(Tensor):
+    """An array in an accelerator's memory."""
+
+    __slots__ = ()
+
+    @property
+    def address(self) -> int:
+        """Where it begins, if it can be overwritten."""
+        return -1
+
+
 @dataclass(frozen=True)
 class Landing:
     """The parts of a tensor that this process needs, and the way that they become an array."""
@@ -130,7 +141,7 @@ class Arrays(Adapter):
         raise NotImplementedError
 
     def landing(self, like: Any, tensor: Tensor, device: Any) -> Landing:
-        """Prepare an array with the values and dtype of `tensor`, placed as `like` is, or if it has no place, on `device`."""
+        """Prepare an array with `tensor`'s values and dtype. It goes where `like` is, or else on `device`."""
         raise NotImplementedError
 
     def to_numpy(self, array: Any) -> np.ndarray:

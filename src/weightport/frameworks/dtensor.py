@@ -11,7 +11,7 @@ from weightport.tensors.regions import Region
 
 
 def pieces(array: Any) -> list[tuple[Region, tuple[Any, ...]]]:
-    """Regions of the whole tensor, each with its index in the local one. FSDP over tensor parallelism can give several."""
+    """Regions of the whole tensor, each with its index in the local one. Strided sharding gives several."""
     if any(placement.is_partial() for placement in array.placements):
         raise FormatError("it is a DTensor with a pending reduction. Redistribute it first.")
     if array.device_mesh.get_coordinate() is None:

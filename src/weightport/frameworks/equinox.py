@@ -4,6 +4,7 @@ import re
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
+from weightport.frameworks import walking
 from weightport.frameworks.base import Container, Members
 from weightport.frameworks.jax import Pytrees
 
@@ -33,15 +34,17 @@ def _name(marker: Any, position: int) -> Hashable:
 class EquinoxPairs(Container):
     framework = "equinox"
     is_module = has_settings = True
-    _halves = (EquinoxModules(), EquinoxStates())
+    _modules, _states = EquinoxModules(), EquinoxStates()
 
     def members(self, container: Any) -> Members:
-        return (member for half, part in zip(self._halves, container, strict=True) for member in half.members(part))
+        model, state = container
+        return (dict(self._modules.members(model)) | dict(self._states.members(state))).items()
 
     def with_members(self, container: Any, changes: Mapping[Any, Any]) -> Any:
-        return tuple(half.with_members(part, changes) for half, part in zip(self._halves, container, strict=True))
+        model, state = container
+        in_state = dict(self._states.members(state))
+        in_model = {key: value for key, value in changes.items() if key not in in_state}
+        return self._modules.with_members(model, in_model), self._states.with_members(state, changes)
 
     def modules(self, container: Any) -> Iterable[tuple[str, Any]]:
-        from weightport.frameworks.walking import modules
-
-        return modules(container[0])
+        return walking.modules(container[0])

@@ -1,14 +1,16 @@
 """Writes tensors into a model or tree, with no second copy of it in memory."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from weightport.core.errors import LoadError
-from weightport.frameworks.base import Device, Landing
+from weightport.frameworks.base import Device, Landing, OnDevice
 from weightport.frameworks.slots import Slot, Template
 from weightport.frameworks.walking import Node, is_in_mutable_module, put
 from weightport.tensors.casts import cast
+from weightport.tensors.strided import InMemory
 from weightport.tensors.tensor import Tensor
 
 _ROUND_BYTES = 128 << 20  # New arrays are made this much at a time, so that the old ones go as they come.
@@ -20,17 +22,11 @@ def fill(template: Template, tensors: Mapping[str, Tensor], *, device: Any = Non
     Mutable modules and torch tensors are filled in place, and only once every value has passed its checks. Everything
     else comes back new, as does a module with abstract arrays. `device` is for arrays that have no place yet.
     """
-    template = _with_twins(template)
-    ties: dict[Hashable, list[Slot]] = {}
-    for slot in template.slots.values():
-        ties.setdefault(slot.tie, []).append(slot)
-    jobs = [
-        _Job.of(tie, name, tensors[name], device) for tie in ties.values() if (name := _given(tie, tensors)) is not None
-    ]
+    _swap_in_twins(template)
+    given = ((tie, next((slot.name for slot in tie if slot.name in tensors), None)) for tie in template.ties())
+    jobs = [_Job.of(tie, name, tensors[name], device) for tie, name in given if name is not None]
     if any(job.landing.in_place or job.replaces_array for job in jobs):
-        for place, members in _by_device(jobs).items():
-            place.check([part for job in members for part in job.landing.parts])
-    del ties
+        _check(jobs)
     for members in _rounds(jobs):
         put(_run(members))
     return template.tree
@@ -45,17 +41,32 @@ def copy(model: Any) -> Any:
     return template.tree
 
 
-def _with_twins(template: Template) -> Template:
+def apart_from(template: Template, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies of those tensors that filling the template would overwrite while they are being read."""
+    live = {name: found for name, tensor in tensors.items() if (found := list(_addresses(tensor)))}
+    spans = (slot.library.overwritten_memory(slot.array) for slot in template.slots.values() if live)
+    starts, stops = (sorted(ends) for ends in zip((0, 0), *((span.start, span.stop) for span in spans), strict=True))
+    return {
+        name: InMemory(tensors[name].numpy())
+        for name, addresses in live.items()
+        if any(bisect_right(starts, address) > bisect_right(stops, address) for address in addresses)
+    }
+
+
+def _addresses(tensor: Tensor) -> Iterator[int]:
+    if isinstance(tensor, InMemory):
+        yield tensor.array.__array_interface__["data"][0]
+    elif isinstance(tensor, OnDevice):
+        yield tensor.address
+    for source in tensor.inputs:
+        yield from _addresses(source)
+
+
+def _swap_in_twins(template: Template) -> None:
     modules = template.outermost_modules()
-    abstract = [node for node, slots in modules.items() if any(slot.is_abstract for slot in slots)]
-    if not abstract:
-        return template
-    put([(node, node.container.concrete_twin(node.value)) for node in abstract])
-    return Template(template.tree)
-
-
-def _given(tie: Sequence[Slot], tensors: Mapping[str, Tensor]) -> str | None:
-    return next((slot.name for slot in tie if slot.name in tensors), None)
+    if abstract := [node for node, slots in modules.items() if any(slot.is_abstract for slot in slots)]:
+        put([(node, node.container.concrete_twin(node.value)) for node in abstract])
+        template.take_apart(template.tree)
 
 
 @dataclass(frozen=True)
@@ -79,6 +90,11 @@ def _by_device(jobs: Sequence[_Job]) -> dict[Device, list[_Job]]:
     for job in jobs:
         groups.setdefault(job.landing.device, []).append(job)
     return groups
+
+
+def _check(jobs: Sequence[_Job]) -> None:
+    for place, members in _by_device(jobs).items():
+        place.check([part for job in members for part in job.landing.parts])
 
 
 def _rounds(jobs: list[_Job]) -> Iterator[list[_Job]]:

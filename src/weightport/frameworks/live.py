@@ -6,13 +6,12 @@ import numpy as np
 
 from weightport.core.errors import FormatError
 from weightport.frameworks.base import Arrays
+from weightport.frameworks.conventions import layers
 from weightport.frameworks.registry import adapter_for
 from weightport.frameworks.slots import Template
 from weightport.frameworks.walking import Node, leaves
-from weightport.tensors.checkpoint import Checkpoint
+from weightport.tensors.checkpoint import CONVENTION_KEY, Checkpoint
 from weightport.tensors.extras import Extras
-
-CONVENTION_KEY = "weightport.convention"
 
 
 def checkpoint(model: Any, *, settings: bool = False) -> Checkpoint:
@@ -26,14 +25,15 @@ def checkpoint(model: Any, *, settings: bool = False) -> Checkpoint:
             "or a tree of arrays (for Linen and Haiku, the parameters)."
         )
     template = Template(model)
-    tensors = {name: slot.tensor() for name, slot in template.slots.items()}
+    tensors = {slot.name: tensor for tie in template.ties() for tensor in [tie[0].tensor()] for slot in tie}
+    tensors = {name: tensors[name] for name in template.slots}
     kept = {**tensors, **template.values}
     if settings:
         kept |= {name: value for name, value in template.settings.items() if isinstance(value, int | float | str)}
     named = {name: (path, kept[name]) for name, (path, _) in template.leaves.items() if name in kept}
     extras, paths = Extras.gather(named, tensors)
     convention = module_framework(template)
-    metadata = {CONVENTION_KEY: convention} if convention else {}
+    metadata = {CONVENTION_KEY: convention, **layers.record(template, convention)} if convention else {}
     return Checkpoint(tensors, convention or "memory", metadata, extras, paths, origin=f"the {type(model).__name__}")
 
 

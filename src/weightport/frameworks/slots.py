@@ -7,7 +7,7 @@ from typing import Any
 
 from weightport.core.dtypes import DType
 from weightport.core.errors import CastError, FormatError
-from weightport.core.trees import TreePath
+from weightport.core.trees import TreePath, name_of
 from weightport.frameworks.base import Arrays, Box, Container
 from weightport.frameworks.walking import Node, is_in_mutable_module, leaves, put
 from weightport.tensors.regions import Shape
@@ -83,6 +83,9 @@ class Template:
     """A model or tree, taken apart once: its arrays as `slots`, and its other leaves as `values` and `settings`."""
 
     def __init__(self, tree: Any) -> None:
+        self.take_apart(tree)
+
+    def take_apart(self, tree: Any) -> None:
         self.root = Node(tree)
         self.leaves = leaves(self.root)
         self.slots: dict[str, Slot] = {}
@@ -102,6 +105,37 @@ class Template:
     @property
     def tree(self) -> Any:
         return self.root.value
+
+    def ties(self) -> list[list[Slot]]:
+        """The slots, grouped by the parameter that they hold."""
+        groups: dict[Hashable, list[Slot]] = {}
+        for slot in self.slots.values():
+            groups.setdefault(slot.tie, []).append(slot)
+        return list(groups.values())
+
+    def unstored(self) -> list[str]:
+        """The abstract arrays that are no slots, because the framework does not save them."""
+        modules = [(node, slots[0]) for node, slots in self.outermost_modules().items()]
+        return [
+            name_of((*slot.path[:-1], name)) for node, slot in modules for name in node.container.unstored(node.value)
+        ]
+
+    def jax_order(self) -> list[str]:
+        """The leaves' names in the order in which JAX flattens the tree, which sorts the keys of dicts."""
+
+        def position(name: str) -> list[Any]:
+            nodes = [node for node in self.leaves[name][1].lineage() if node.parent is not None]
+            return [node.key if type(node.parent.value) is dict else order[node] for node in reversed(nodes)]  # type: ignore[union-attr]
+
+        nodes = (node for _, leaf in self.leaves.values() for node in leaf.lineage())
+        order = {node: index for index, node in enumerate(dict.fromkeys(nodes))}
+        return sorted(self.leaves, key=position)
+
+    def other_names(self) -> list[dict[str, str]]:
+        """Other complete spellings of the slots' names, such as those in the framework's own files."""
+        spellings = self.root.container.other_names(self.tree) if self.root.is_module else []
+        boxes = {name: slot.node.parent and slot.node.parent.value for name, slot in self.slots.items() if spellings}
+        return [{name: spelling.get(id(box), name) for name, box in boxes.items()} for spelling in spellings]
 
     def outermost_modules(self) -> dict[Node, list[Slot]]:
         """The mutable modules that no other holds, each with its slots."""

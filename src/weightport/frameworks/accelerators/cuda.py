@@ -12,7 +12,7 @@ import torch
 from weightport.core.dtypes import DType
 from weightport.core.threads import Task
 from weightport.frameworks.accelerators.staging import Staged
-from weightport.frameworks.base import Device
+from weightport.frameworks.base import Device, OnDevice
 from weightport.tensors import blocks, kernels, reading
 from weightport.tensors.regions import Region, Shape, as_slices, extents
 from weightport.tensors.tensor import Tensor
@@ -60,7 +60,7 @@ class TorchDevice(Device):
         return sorted({index for (index, _), is_found in zip(infinities, found, strict=True) if is_found})
 
 
-class TorchTensor(Tensor):
+class TorchTensor(OnDevice):
     """A tensor on a device. Its views stay there, so that the device does the transposing."""
 
     __slots__ = ("array",)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from weightport.core.dtypes import DType
-from weightport.tensors.casts import _Cast as Cast
+from weightport.tensors.casts import Cast
 from weightport.tensors.regions import Shape
 from weightport.tensors.strided import InMemory, Stored
 from weightport.tensors.tensor import Tensor

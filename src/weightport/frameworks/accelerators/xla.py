@@ -2,20 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from weightport.core.dtypes import dtype_of
-from weightport.core.scratch import scratch
-from weightport.core.threads import Task
-from weightport.frameworks.accelerators.staging import Staged
 from weightport.frameworks.base import Device
-from weightport.tensors import blocks, kernels, reading
-from weightport.tensors.regions import Region, Shape, as_slices, extents
+from weightport.tensors import kernels
+from weightport.tensors.regions import Region, as_slices
 from weightport.tensors.tensor import Tensor
 
 

@@ -1,0 +1,114 @@
+"""`weightport.load`."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, Unpack
+
+from weightport import frameworks
+from weightport.core.errors import LoadError, RecipeError
+from weightport.frameworks import Template
+from weightport.frameworks.filling import apart_from
+from weightport.sources.open import OpenOptions, borrow
+from weightport.tensors.casts import Overflow
+from weightport.tensors.checkpoint import Checkpoint
+from weightport.tensors.report import Report
+from weightport.transfer.loading import origins, renaming
+from weightport.transfer.loading.matching import Match, Patterns, match
+from weightport.transfer.loading.supply import Supply
+
+
+def load(
+    source: Any,
+    into: Any,
+    *,
+    recipe: Any = None,
+    params: Mapping[str, Any] | None = None,
+    config: Any = None,
+    inverse: bool = False,
+    accept_guesses: bool = False,
+    subtree: str = "",
+    strip: str | Iterable[str] = (),
+    convention: str | None = None,
+    layers: Mapping[str, str] | None = None,
+    strict: bool = True,
+    allow_missing: Patterns = (),
+    allow_unused: Patterns = (),
+    dtype: Any = None,
+    overflow: Overflow = "error",
+    device: Any = None,
+    **options: Unpack[OpenOptions],
+) -> tuple[Any, Report]:
+    """Fill a model or a tree of arrays from `source`, and return it with a report.
+
+    Mutable models are filled in place; immutable and abstract ones come back new. A missing, unused or misshapen tensor
+    is an error, raised before anything is written. The model keeps its dtypes, devices, shardings and ties.
+
+    Args:
+        recipe: changes names and layouts first. With none, layouts follow from the layer types.
+        subtree: load only what lies under this prefix.
+        strip: segments to ignore in names, such as "_orig_mod".
+        convention: whose layouts the source has ("torch", "mlx", "linen", ...), if it does not say.
+        layers: layer types by path pattern, such as {"up*": "conv_transpose"}, where neither side shows them.
+        allow_missing, allow_unused: `fnmatch` patterns. `strict=False` allows everything.
+        dtype: "source" keeps the stored dtypes; a float type replaces the model's.
+        device: where abstract arrays go.
+    """
+    origins.check_options(convention, layers or {})
+    template = _template(into)
+    allow_missing, allow_unused = (_listed(allowed) if strict else ["*"] for allowed in (allow_missing, allow_unused))
+    with borrow(source, **options) as opened:
+        whole = replace(opened, tensors={**opened.tensors, **apart_from(template, opened)})
+        checkpoint, plan = whole.subtree(subtree), None
+        if recipe is not None:
+            from weightport.recipes import as_recipe
+
+            chosen = as_recipe(recipe).inverse() if inverse else as_recipe(recipe)
+            plan = chosen.plan(checkpoint, params=params, config=config, overflow=overflow, allow_unused=allow_unused)
+            if not accept_guesses:
+                plan.require_accepted()
+        elif inverse or params:
+            raise RecipeError("`inverse` and params need a recipe. Name one with recipe=.")
+        supply = Supply.of(checkpoint) if plan is None else Supply.of_plan(plan)
+        supply = renaming.strip(supply.with_layers_of(whole), template, _listed(strip))
+        supply = _adapted(supply, origins.Target(template, layers or {}), convention)
+        return _write(match(supply, template, allow_missing, allow_unused, dtype, overflow), template, device)
+
+
+def load_into(
+    checkpoint: Checkpoint,
+    template: Template,
+    *,
+    allow_missing: Patterns = (),
+    allow_unused: Patterns = (),
+    dtype: Any = None,
+) -> tuple[Any, Report]:
+    """`load` for a checkpoint that has the template's own names and layouts."""
+    return _write(match(Supply.of(checkpoint), template, allow_missing, allow_unused, dtype, "error"), template, None)
+
+
+def _template(model: Any) -> Template:
+    template = Template(model)
+    if template.root.adapter is None:
+        raise LoadError(f"`into` must be a model or a tree of arrays, not a {type(model).__name__}.")
+    return template
+
+
+def _listed(names: str | Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _adapted(supply: Supply, target: origins.Target, convention: str | None) -> Supply:
+    """The supply under the model's names and in its layouts, as far as that takes no recipe."""
+    template, checkpoint = target.template, supply.checkpoint
+    stated = convention or origins.stated_convention(checkpoint)
+    if stated is None and origins.has_been_converted(checkpoint):
+        return supply  # A recipe has had its say.
+    if checkpoint.format in ("npy-sequence", "npy") and not supply.tensors.keys() <= template.slots.keys():
+        return renaming.name_by_position(supply, template)
+    supply = renaming.adapt_weight_norm(renaming.respell(supply, template), template)
+    return target.adapt(supply, stated, is_certain=convention is not None)
+
+
+def _write(matched: Match, template: Template, device: Any) -> tuple[Any, Report]:
+    frameworks.fill(template, matched.tensors, device=device)
+    return template.put(matched.values), matched.report

@@ -1,0 +1,1 @@
+"""The steps of `weightport.load`: rename, derive layouts, match, explain."""

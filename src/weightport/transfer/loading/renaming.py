@@ -1,0 +1,99 @@
+"""Differences of name that need no recipe: wrappers, files without names, and the spellings of weight norm."""
+
+import re
+from collections.abc import Collection, Iterable
+
+from weightport.core.errors import LoadError
+from weightport.frameworks import Template
+from weightport.tensors.checkpoint import Checkpoint
+from weightport.transfer.loading.supply import Supply
+
+_WEIGHT_NORM = (
+    ("{path}{leaf}_g", "{path}{leaf}_v"),
+    tuple(f"{{path}}parametrizations.{{leaf}}.original{i}" for i in "01"),
+)
+_GAINS = [
+    re.compile(gain.replace(".", r"\.").format(path=r"(?P<path>(.*\.)?)", leaf=r"(?P<leaf>[^.]+)"))
+    for gain, _ in _WEIGHT_NORM
+]
+
+
+def strip(supply: Supply, template: Template, segments: Collection[str]) -> Supply:
+    """Match names as if neither side had these segments."""
+    if not segments:
+        return supply
+    slots = _by_stripped_name(template.slots, segments, "the model")
+    stripped = _by_stripped_name(supply.tensors, segments, supply.origin)
+    return supply.renamed({slots.get(short, short): name for short, name in stripped.items()})
+
+
+def without(name: str, segments: Collection[str]) -> str:
+    return ".".join(segment for segment in name.split(".") if segment not in segments)
+
+
+def _by_stripped_name(names: Iterable[str], segments: Collection[str], where: str) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for name in names:
+        if (other := found.setdefault(without(name, segments), name)) != name:
+            raise LoadError(f"In {where}, {other!r} and {name!r} differ only in what `strip` removes. Use a recipe.")
+    return found
+
+
+def respell(supply: Supply, template: Template) -> Supply:
+    """Use another spelling of the model's names, if the source has more of those."""
+    spellings = template.other_names()
+    found = sum(name in supply.tensors for name in template.slots) if spellings else 0
+    best = max(spellings, key=lambda spelling: len(supply.tensors.keys() & spelling.values()), default={})
+    return supply.renamed(best) if len(supply.tensors.keys() & best.values()) > found else supply
+
+
+def name_by_position(supply: Supply, template: Template) -> Supply:
+    """Name the leaves that Equinox wrote one after another, in JAX's order, numbers among them."""
+    names = [
+        name for name in template.jax_order() if name in template.slots or _is_number(template.leaves[name][1].value)
+    ]
+    if len(names) != len(supply.tensors):
+        raise LoadError(
+            f"{supply.origin} has {len(supply.tensors):,} leaves without names, but the model has {len(names):,}. "
+            "Give the model that it was saved from; if that had a State, give (model, state)."
+        )
+    return supply.renamed(dict(zip(names, supply.tensors, strict=True)))
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float | complex)
+
+
+def adapt_weight_norm(supply: Supply, template: Template) -> Supply:
+    """Give each gain and direction the model's spelling, or fold them if the model has neither."""
+    renames, folds = {}, {}
+    for name in supply.tensors.keys() - template.slots.keys():
+        for gain, own, other in zip(_GAINS, _WEIGHT_NORM, _WEIGHT_NORM[::-1], strict=True):
+            if not (match := gain.fullmatch(name)):
+                continue
+            pair, other_pair = ([text.format(**match.groupdict()) for text in texts] for texts in (own, other))
+            if other_pair[0] in template.slots:
+                renames |= dict(zip(other_pair, pair, strict=True))
+            elif _is_weight_norm(supply, *pair):
+                folds[match["path"] + match["leaf"]] = pair
+    return _fold(supply.renamed(renames), folds) if folds else supply.renamed(renames)
+
+
+def _is_weight_norm(supply: Supply, gain: str, direction: str) -> bool:
+    if direction not in supply.tensors:
+        return False
+    sizes, shape = supply.tensors[gain].shape, supply.tensors[direction].shape
+    is_one_axis = len(sizes) == len(shape) > 1 and sum(size != 1 for size in sizes) <= 1
+    return not sizes or (is_one_axis and all(size in (1, full) for size, full in zip(sizes, shape, strict=True)))
+
+
+def _fold(supply: Supply, folds: dict[str, list[str]]) -> Supply:
+    from weightport.recipes import Recipe
+    from weightport.recipes.patterns import escape
+
+    rules = [
+        {"from": list(map(escape, pair)), "to": escape(name), "ops": ["weight_norm"]} for name, pair in folds.items()
+    ]
+    pairs = Checkpoint({name: supply.tensors[name] for pair in folds.values() for name in pair}, origin=supply.origin)
+    folded = Recipe.from_data({"rules": rules}, name="weight norm").plan(pairs).checkpoint
+    return supply.changed({name: (folded[name], pair) for name, pair in folds.items()})

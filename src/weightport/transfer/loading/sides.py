@@ -1,0 +1,101 @@
+"""The two sides of a load, as layers found by path."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from weightport.frameworks.conventions import CONVENTIONS, Convention, Form, Layer
+
+Key = tuple[str, ...]
+
+_SEPARATOR = re.compile(r"[./]|_(?=\d+(?:[./]|$))")
+_WRAPPERS = ("~", "cell")
+_LEAF_DEPTHS = (2, 1)
+
+
+def loose(name: str, convention: Convention) -> Key:
+    """A name without what frameworks add: `params.blocks_0.fc`, `blocks.layers.0.fc` and `blocks.0.fc` are one."""
+    segments = _SEPARATOR.split(name)
+    if segments[0] in convention.collections and len(segments) > 1:
+        del segments[0]
+    if segments[-1] == "value" and len(segments) > 1:  # How NNX variables appear in Orbax.
+        del segments[-1]
+    return tuple(
+        segment
+        for segment, following in zip(segments, [*segments[1:], ""], strict=True)
+        if segment not in _WRAPPERS and not (segment == "layers" and following.isdecimal())
+    )
+
+
+@dataclass(frozen=True)
+class Side:
+    convention: Convention
+    names: Mapping[Key, str]
+    layers: Mapping[str, Layer]
+
+    @classmethod
+    def spellings(
+        cls,
+        convention: str,
+        names: Collection[str],
+        layers: Mapping[str, Layer],
+        others: Sequence[Mapping[str, str]] = (),
+    ) -> list["Side"]:
+        """A side for each way to read its names."""
+        table = CONVENTIONS[convention]
+        options = [{name: loose(spelling.get(name, name), table) for name in names} for spelling in ({}, *others)]
+        # Haiku begins each path with the name of the outermost module, which others do not have.
+        if convention == "haiku" and len({key[0] for key in options[0].values()}) == 1:
+            options.append({name: key[1:] for name, key in options[0].items()})
+        return [cls(table, _unique(keys), layers) for keys in options]
+
+    def paths(self) -> set[Key]:
+        return {key[:-depth] for key in self.names for depth in _LEAF_DEPTHS if len(key) >= depth}
+
+    def layer_paths(self) -> list[Key]:
+        """Where the leaf names suggest a layer, outer ones first."""
+        found = {
+            key[:-depth]: None
+            for key in self.names
+            for depth in _LEAF_DEPTHS
+            if len(key) >= depth and ".".join(key[-depth:]) in self.convention.leaf_names
+        }
+        return sorted(found, key=len)
+
+    def readings(self, path: Key) -> Iterator["Reading"]:
+        """Each form of which the layer at `path` has some leaves, and that its type does not rule out."""
+        for form in self.convention.forms:
+            keys = ((leaf.name, (*path, *leaf.name.split("."))) for leaf in form.leaves)
+            if names := {leaf: self.names[key] for leaf, key in keys if key in self.names}:
+                known = (self.layers[name] for leaf, name in names.items() if name in self.layers)
+                layer = next(known, Layer())
+                is_composite = any("." in leaf for leaf in names) and layer.form == "linear"
+                if layer.form in ("", "custom", form.name) or is_composite:
+                    yield Reading(form, names, layer)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A layer's tensors, taken as the leaves of one form."""
+
+    form: Form
+    names: Mapping[str, str]
+    layer: Layer
+
+
+def _unique(keys: Mapping[str, Key]) -> dict[Key, str]:
+    counts = Counter(keys.values())
+    return {key: name for name, key in keys.items() if counts[key] == 1}
+
+
+def best_pair(sources: Sequence[Side], targets: Sequence[Side]) -> tuple[Side, Side]:
+    """The spellings in which the two sides have the most paths in common."""
+
+    def likeness(pair: tuple[Side, Side]) -> tuple[int, int]:
+        ours, theirs = (side.paths() for side in pair)
+        return len(ours & theirs), -len(ours ^ theirs)
+
+    pairs = list(product(sources, targets))
+    return pairs[0] if len(pairs) == 1 else max(pairs, key=likeness)
