@@ -1,0 +1,99 @@
+"""Runs a private copy of the target with guessed weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from weightport import frameworks
+from weightport.inference.layers import Part
+from weightport.inference.matches import Link, Match
+from weightport.recipes import apply_ops
+from weightport.tensors.casts import cast
+from weightport.tensors.derived import zeros
+from weightport.tensors.strided import InMemory
+from weightport.tensors.tensor import Tensor
+from weightport.tracing import Trace, Weight, trace
+
+
+class Bench:
+    def __init__(
+        self, model: Any, run: Callable[[Any], Any], source: Mapping[str, Tensor], fixed: Mapping[str, Tensor]
+    ) -> None:
+        """`fixed` holds the tensors that hints have settled."""
+        self._run, self._source = run, source
+        self._original = frameworks.Template(model).slots
+        self._template = frameworks.Template(frameworks.copy(model))
+        self._loaded: dict[Weight, object] = {}
+        self._stacks: dict[str, np.ndarray] = {}
+        self._fill({name: self._own(name) for name, slot in self._original.items() if slot.is_abstract} | dict(fixed))
+        self.trials = 0
+
+    def survey(self) -> Trace:
+        """A whole run as the model stands, which shows what is called when, and with which weights."""
+        return trace(self._template.tree, self._run, weights=False, products=True)
+
+    def run(self, matches: Iterable[Match], limit: int | None, spoiled: Part | None = None) -> Trace:
+        """Run at least `limit` calls, with noise added to the tensor `spoiled`."""
+        changed: dict[str, Tensor] = {}
+        for match in matches:
+            if limit is None or match.first.call is None or match.first.call.index < limit:
+                for link in match.links:
+                    changed |= self._changes(link, spoiled if spoiled in (*link.sources, *link.targets) else None)
+        self._fill(changed)
+        self.trials += 1
+        # Any limit spares the tracer from reading weights.
+        return trace(self._template.tree, self._run, weights=False, products=True, limit=limit or 1 << 62)
+
+    def _changes(self, link: Link, spoiled: Part | None) -> dict[str, Tensor]:
+        state = (link, spoiled)
+        if all(self._loaded.get(part.weight) == state for part in link.targets):
+            return {}
+        self._loaded.update((part.weight, state) for part in link.targets)
+        sources = [_spoil(part.weight.select(self._source[part.weight.name]), part is spoiled) for part in link.sources]
+        if link.sources:
+            made = apply_ops(link.ops, sources, len(link.targets)) if link.ops else sources
+        else:
+            own = [part.weight.select(self._own(part.weight.name)) for part in link.targets]
+            made = [zeros(tensor.shape, tensor.type) for tensor in own] if link.ops else own
+        return {
+            part.weight.name: self._whole(part.weight, _spoil(tensor, part is spoiled))
+            for part, tensor in zip(link.targets, made, strict=True)
+        }
+
+    def _whole(self, weight: Weight, tensor: Tensor) -> Tensor:
+        """The stored tensor that has this one as a slice, or else this one."""
+        if not weight.index:
+            return tensor
+        if weight.name not in self._stacks:
+            self._stacks[weight.name] = self._own(weight.name).numpy()
+        stack = self._stacks[weight.name]
+        stack[tuple(slice(None) if position is None else position for position in weight.index)] = tensor.numpy()
+        return InMemory(stack)
+
+    def _own(self, name: str) -> Tensor:
+        """The model's own values, or random ones if it has none."""
+        slot = self._original[name]
+        if not slot.is_abstract:
+            return slot.tensor()
+        return InMemory(np.random.default_rng(0).uniform(0, 0.1, slot.shape).astype(slot.type.numpy))
+
+    def _fill(self, tensors: Mapping[str, Tensor]) -> None:
+        if tensors:
+            casts = {
+                name: cast(tensor, self._original[name].type, name, "saturate") for name, tensor in tensors.items()
+            }
+            tree = frameworks.fill(self._template, casts)
+            if any(slot.is_abstract for slot in self._template.slots.values()):
+                self._template = frameworks.Template(tree)
+
+
+def _spoil(tensor: Tensor, is_chosen: bool) -> Tensor:
+    if not is_chosen:
+        return tensor
+    values = tensor.numpy().astype(np.float32)
+    size = float(np.sqrt(np.mean(np.square(values)))) or 1.0
+    noise = np.random.default_rng(0).standard_normal(values.shape, np.float32)
+    return InMemory(np.asarray(values + size * noise, tensor.dtype))

@@ -1,0 +1,201 @@
+"""Every match that shapes allow for a target layer, and how implausible each is before anything is run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import combinations
+
+from weightport.inference import words
+from weightport.inference.layers import Layer
+from weightport.inference.matches import Match, as_matrix
+from weightport.inference.wiring import Wiring
+
+Bundle = tuple[Layer, ...]
+"""Layers that could be the pieces of one fused layer."""
+
+_MOST_PIECES = 4
+_NEIGHBOURHOOD = 8
+_MOST_PADDING = 0.1
+
+
+class Catalog:
+    def __init__(self, sources: Sequence[Layer], targets: Sequence[Layer]) -> None:
+        self._sources = [*sources, *(single for layer in sources for single in layer.singles.values())]
+        self._by_size: dict[int, list[Layer]] = {}
+        for layer in self._sources:
+            self._by_size.setdefault(layer.size, []).append(layer)
+        self._source_bundles: dict[int, list[Bundle]] = {}
+        for bundle in _bundles(self._sources):
+            self._source_bundles.setdefault(sum(layer.size for layer in bundle), []).append(bundle)
+        self._target_bundles: dict[Layer, list[Bundle]] = {}
+        for bundle in _bundles(targets):
+            for layer in bundle:
+                self._target_bundles.setdefault(layer, []).append(bundle)
+        self._readers = Counter(feed(layer) for layer in sources if layer.rank > 1)
+        self._widths = {
+            length
+            for layer in sources
+            if layer.rank > 1
+            for length in (as_matrix(layer, layer.output_axis)[-1 - layer.output_axis],)
+        }
+        self._options: dict[Layer, list[Match]] = {}
+
+    def options(self, target: Layer) -> list[Match]:
+        """The matches that fit, with pieces in their given order and the most usual layout."""
+        if target not in self._options:
+            found = [*self._whole(target), *self._joined(target), *self._split(target), *self._cropped(target)]
+            fitting = [match for match in found if match.fits and _same_nature(match)]
+            self._options[target] = [*fitting, *self._made_up(target)]
+        return self._options[target]
+
+    def is_ambiguous(self, source: Layer) -> bool:
+        """Whether a layer can be right in itself and wrong in its place: it has siblings, or may hold several pieces."""
+        if source.rank < 2 or source.kind == "embedding":
+            return source.is_loose
+        return self._readers[feed(source)] > 1 or self.may_be_fused(source)
+
+    def may_be_fused(self, source: Layer) -> bool:
+        """Whether it widens its input to what three heads' worth would be, or to a width that no layer reads."""
+        outputs = as_matrix(source, source.output_axis)[source.output_axis]
+        inputs = source.size // (outputs or 1)
+        return outputs == 3 * inputs or (inputs < outputs <= 16 * inputs and outputs not in self._widths)
+
+    def _whole(self, target: Layer) -> Iterator[Match]:
+        for source in self._by_size.get(target.size, ()):
+            yield Match((source,), (target,), Wiring(source.output_axis))
+
+    def _joined(self, target: Layer) -> Iterator[Match]:
+        for bundle in self._source_bundles.get(target.size, ()):
+            yield from _along_either_axis(Match(bundle, (target,), Wiring(axis)) for axis in _axes(bundle[0]))
+
+    def _split(self, target: Layer) -> Iterator[Match]:
+        for bundle in self._target_bundles.get(target, ()):
+            for source in self._by_size.get(sum(layer.size for layer in bundle), ()):
+                yield from _along_either_axis(_cut(source, bundle, axis) for axis in _axes(source))
+
+    def _cropped(self, target: Layer) -> Iterator[Match]:
+        """A shorter position table, a padded vocabulary, or one of the biases of a fused layer."""
+        for source in self._sources:
+            if source.size == target.size or source.depth != target.depth or source.depth > 2:
+                continue
+            axis = 0 if source.kind == "embedding" or source.is_loose else source.output_axis
+            width = as_matrix(source, axis)[axis]
+            kept, left_over = divmod(target.size * width, source.size or 1)
+            if kept and not left_over:
+                for start in _starts(source, target, width, kept):
+                    yield Match((source,), (target,), Wiring(axis, window=(start, start + kept)))
+
+    def _made_up(self, target: Layer) -> Iterator[Match]:
+        if target.is_loose and target.rank == 1:
+            for bundle in self._source_bundles.get(2 * target.size, ()):
+                if len(bundle) == 2 and all(is_bias(layer) and layer.size == target.size for layer in bundle):
+                    yield Match(bundle, (target,), special="sum")
+        if is_bias(target):
+            yield Match((), (target,), special="zeros")
+        yield Match((), (target,), special="leave")
+
+
+def implausibility(match: Match) -> float:
+    """What speaks against a match, apart from its names and its place."""
+    if not match.sources:
+        return 5.0 if match.special == "zeros" else 9.0
+    source, target = match.sources[0], match.targets[0]
+    against = {
+        "another kind of layer": 3 * (_family(source) != _family(target) and bool(_family(source) and _family(target))),
+        "a bias for a weight": 2 * (bool(source.home) and not target.is_loose),
+        "other companions": 0.7 * len(source.parts.keys() ^ target.parts.keys()) * (not target.is_loose),
+        "another rank": 1.5 * (source.depth != target.depth),
+        "fused": 0.5 * match.is_fused + 2 * (match.special == "sum"),
+        "pieces with different inputs": sum(
+            len({feed(layer) for layer in side}) - 1 for side in (match.sources, match.targets)
+        ),
+        "fused along its inputs": 2 * (match.is_fused and match.wiring.axis != source.output_axis),
+        "cropped": 4 * bool(match.wiring.window),
+    }
+    return sum(against.values())
+
+
+def likeness(match: Match) -> float:
+    """How alike the names on the two sides are, from 0 to 1."""
+    if not match.sources:
+        return 0.0
+    source, target = (frozenset().union(*(layer.words for layer in side)) for side in (match.sources, match.targets))
+    return words.likeness(source, target)
+
+
+def feed(layer: Layer) -> Hashable:
+    """Equal for layers that read the same activation or, where nothing ran, that have the same parent."""
+    layer = layer.home or layer
+    if layer.call and layer.call.inputs:
+        return id(next(iter(layer.call.inputs.values())))
+    return words.parent_of(layer.name)
+
+
+def is_bias(layer: Layer) -> bool:
+    return words.split_role(layer.lead.address)[1] == "bias" or (layer.home is not None and layer.name.endswith("bias"))
+
+
+def _family(layer: Layer) -> str | None:
+    kind = layer.kind or ""
+    return next((family for family in ("norm", "conv", "linear", "embedding") if family in kind), None)
+
+
+def _same_nature(match: Match) -> bool:
+    source, target = match.sources[0], match.targets[0]
+    may_reshape = source.is_loose or target.is_loose
+    return source.lead.kind == target.lead.kind and (may_reshape or (source.rank < 2) == (target.rank < 2))
+
+
+def _bundles(layers: Iterable[Layer]) -> Iterator[Bundle]:
+    """Groups of neighbours that have the same parent or the same input, in their given order."""
+    families: dict[Hashable, list[Layer]] = {}
+    for layer in layers:
+        if layer.lead.is_float and (layer.rank > 1 or layer.is_loose) and "length" not in layer.parts:
+            for key in {words.parent_of((layer.home or layer).name), feed(layer)}:
+                families.setdefault((key, layer.depth), []).append(layer)
+    seen: set[Bundle] = set()
+    for family in families.values():
+        for start, first in enumerate(family):
+            later = [layer for layer in family[start + 1 : start + _NEIGHBOURHOOD] if _could_adjoin(first, layer)]
+            for count in range(1, _MOST_PIECES):
+                for others in combinations(later, count):
+                    if (bundle := (first, *others)) not in seen:
+                        seen.add(bundle)
+                        yield bundle
+
+
+def _could_adjoin(first: Layer, second: Layer) -> bool:
+    if len(first.shape) != len(second.shape):
+        return False
+    return first.rank < 2 or first.shape[1:] == second.shape[1:] or first.shape[0] == second.shape[0]
+
+
+def _axes(source: Layer) -> list[int]:
+    """Its axis for outputs, and then the other."""
+    return [source.output_axis, -1 - source.output_axis] if source.depth == 2 else [source.output_axis]
+
+
+def _along_either_axis(matches: Iterable[Match]) -> Iterator[Match]:
+    """The first that fits, and the second too if nothing says which axis is the source's outputs."""
+    for match in matches:
+        if match.fits:
+            yield match
+            if match.sources[0].kind or match.sources[0].shape[0] != match.sources[0].shape[-1]:
+                return
+
+
+def _cut(source: Layer, targets: Bundle, axis: int) -> Match:
+    width = as_matrix(source, axis)[axis]
+    return Match((source,), targets, Wiring(axis, tuple(target.size * width // source.size for target in targets)))
+
+
+def _starts(source: Layer, target: Layer, width: int, kept: int) -> Sequence[int]:
+    if source.rank < 2:
+        is_piece = source.home is not None and target.is_loose and width // kept <= _MOST_PIECES and not width % kept
+        return range(0, width, kept) if is_piece else ()
+    is_table = all(layer.kind == "embedding" or layer.is_loose for layer in (source, target))
+    if not is_table and abs(width - kept) > _MOST_PADDING * width:
+        return ()
+    # Some models keep their first rows for padding, and count positions from 1 or 2.
+    return [start for start in (0, 2, 1) if start + kept <= width and is_table] or [0]

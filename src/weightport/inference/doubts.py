@@ -1,0 +1,138 @@
+"""What headers alone leave open about a match. A match with any doubt is a guess."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+
+from weightport.inference.arrangements import Arrangement
+from weightport.inference.catalog import Catalog
+from weightport.inference.findings import Finding
+from weightport.inference.headers import Choice
+from weightport.inference.layers import Layer
+from weightport.inference.matches import Match, as_matrix
+from weightport.inference.variations import relaid, reordered
+
+_MOST_ALTERNATIVES = 3
+_RECURRENT = re.compile(r"(^|[._])(ih|hh|lstm|gru|rnn|recurrent)", re.IGNORECASE)
+
+
+class Doubts:
+    def __init__(self, choices: Sequence[Choice], sources: Sequence[Layer], conventions: Sequence[str | None]) -> None:
+        self._choices, self._catalog = choices, Catalog(sources, ())
+        self._conventions = conventions
+        self._lengths = {length for layer in sources if layer.rank < 2 for length in layer.shape}
+        self._lengths |= {layer.shape[layer.output_axis] for layer in sources if layer.rank > 1}
+        self._has_kernels = any(layer.depth > 2 for layer in sources)
+        self._has_positions = any("position" in layer.words and layer.rank > 1 for layer in sources)
+        self._has_positions |= any("relative" in layer.words for layer in sources)
+        self._styles = _styles(choices)
+        self._known: dict[Match, list[str]] = {}
+
+    def findings(self) -> list[Finding]:
+        return [self._finding(choice) for choice in self._choices]
+
+    def _finding(self, choice: Choice) -> Finding:
+        match, first = self._styled(choice.match), choice.first or choice.match
+        if first not in self._known:
+            self._known[first] = list(self._doubts(self._styled(first), choice.rivals))
+        if doubts := self._known[first]:
+            rivals = (rival for rival in choice.rivals if first.first in rival.targets and not _outnames(first, rival))
+            others = chain(
+                reordered(match), map(self._styled, rivals), () if self._knows_layout(match) else relaid(match)
+            )
+            return Finding(match, f"Guessed: {'; '.join(doubts)}.", True, list(islice(others, _MOST_ALTERNATIVES)))
+        return Finding(
+            match, "Settled by shapes and names." if choice.rivals else "Settled by shapes: nothing else fits."
+        )
+
+    def _doubts(self, match: Match, rivals: Sequence[Match]) -> Iterator[str]:
+        if not match.sources:
+            yield "nothing in the source fits it"
+            return
+        source, target = match.sources[0], match.first
+        is_same = (
+            source.series == target.series
+            and self._conventions[0] == self._conventions[1]
+            and source.shape == target.shape
+        )
+        is_open = not all(_outnames(match, rival) for rival in rivals)
+        doubts = {
+            "other tensors fit as well, and the names do not decide": is_open and not is_same,
+            "only a run shows the order of the pieces": match.is_fused
+            or (not is_same and self._may_hide_pieces(source)),
+            "the shapes allow several layouts": not self._knows_layout(match),
+            "only a run shows which part is meant": bool(match.wiring.window),
+            "queries and keys may need their rotary pairs reordered": not is_same and self._may_be_rotary(match),
+            "its inputs may be flattened in another order": not is_same and self._may_read_an_image(source),
+            "its bias has no counterpart": not match.is_complete and not is_same and not target.is_loose,
+        }
+        yield from (doubt for doubt, applies in doubts.items() if applies)
+
+    def _styled(self, match: Match) -> Match:
+        """Square matrices are stored as the other matrices of their class are."""
+        return match.arranged_like(self._styles[match.sort]) if match.sort in self._styles else match
+
+    def _knows_layout(self, match: Match) -> bool:
+        source, target = match.sources[0], match.first
+        if len(match.layouts) == 1:
+            return True
+        if source.is_loose or target.is_loose or source.depth != target.depth:
+            return False
+        if source.depth == 2:
+            return match.sort in self._styles or bool(source.kind and target.kind)
+        # A plain convolution is laid out in one way in each framework, and seldom do two of those fit the same shapes.
+        transposed = [
+            layer.kind == "conv_transpose" or (not layer.kind and _widens_back(layer)) for layer in (source, target)
+        ]
+        has_conventions = all(
+            known or layer.axes.endswith("o") for known, layer in zip(self._conventions, (source, target), strict=True)
+        )
+        return (
+            (has_conventions or len(set(source.shape)) >= 3)
+            and not any(transposed)
+            and bool(source.kind or target.kind or "convolution" in source.words | target.words)
+        )
+
+    def _may_hide_pieces(self, source: Layer) -> bool:
+        is_recurrent = bool(_RECURRENT.search(source.lead.address))
+        is_named_so = len(source.words & {"query", "key", "value", "gate", "up"}) > 1
+        return is_recurrent or is_named_so or (source.depth == 2 and self._catalog.may_be_fused(source))
+
+    def _may_be_rotary(self, match: Match) -> bool:
+        named = frozenset().union(*(layer.words for layer in (*match.sources, *match.targets)))
+        return not self._has_positions and bool(named & {"query", "key"})
+
+    def _may_read_an_image(self, source: Layer) -> bool:
+        inputs = as_matrix(source, source.output_axis)[-1 - source.output_axis]
+        return self._has_kernels and source.depth == 2 and not source.is_loose and inputs not in self._lengths
+
+
+def _widens_back(layer: Layer) -> bool:
+    """Whether its name suggests a transposed convolution."""
+    return bool(layer.words & {"transpose", "deconv", "up", "upsample", "upscale", "tr", "t", "decoder"})
+
+
+def _styles(choices: Sequence[Choice]) -> dict[tuple[str, ...], Arrangement]:
+    """For each sort of match between matrices, the arrangement that shapes force on some and forbid to none."""
+    forced: dict[tuple[str, ...], dict[bool, Arrangement]] = {}
+    for match in (choice.match for choice in choices):
+        if match.sources and not match.first.is_loose and match.first.depth == 2 and len(match.layouts) == 1:
+            is_table = any(
+                layer.kind == "embedding" or "embedding" in layer.words for layer in (match.sources[0], match.first)
+            )
+            if not is_table and not (match.is_fused and not match.sources[0].kind):
+                forced.setdefault(match.sort, {})[match.arrangement.transposes] = match.arrangement
+    return {sort: next(iter(found.values())) for sort, found in forced.items() if len(found) == 1}
+
+
+def _outnames(match: Match, rival: Match) -> bool:
+    """Whether some word speaks for the match against its rival, and none for the rival."""
+    own, other = _shared_words(match), _shared_words(rival)
+    return own > other
+
+
+def _shared_words(match: Match) -> frozenset[str]:
+    sources, targets = (frozenset().union(*(layer.words for layer in side)) for side in (match.sources, match.targets))
+    return sources & targets

@@ -1,0 +1,184 @@
+"""Completes a few decided matches into a guess for the whole model, from call order, names and repeated blocks."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from weightport.inference.arrangements import Arrangement
+from weightport.inference.catalog import Catalog, implausibility, likeness
+from weightport.inference.layers import Layer, Part
+from weightport.inference.matches import Match
+
+_REUSE = 7.0
+"""The cost of taking a source that another layer has: a tie that only one side makes."""
+
+
+@dataclass
+class Guess:
+    """A match for every target layer."""
+
+    of: dict[Layer, Match] = field(default_factory=dict)
+    holders: dict[Part, Match] = field(default_factory=dict)
+    styles: dict[tuple[str, ...], Arrangement] = field(default_factory=dict)
+    """The latest arrangement of each sort of match."""
+
+    @property
+    def matches(self) -> list[Match]:
+        return sorted(dict.fromkeys(self.of.values()), key=lambda match: match.first.position)
+
+    def add(self, match: Match) -> None:
+        self.of.update(dict.fromkeys(match.targets, match))
+        for part in match.parts:
+            self.holders.setdefault(part, match)
+
+    def is_free(self, layer: Layer) -> bool:
+        return layer.lead not in self.holders
+
+    def changed(self, move: Sequence[Match], position: int) -> list[Match]:
+        """The matches up to a position, with these in place of those that they contradict.
+
+        Later repeats of whatever changes are left out, so that they follow suit.
+        """
+        taken = frozenset().union(*(match.parts for match in move))
+        ousted = [match for match in self.matches if not taken.isdisjoint(match.parts)]
+        starts = {layer.series: layer.position for match in reversed(ousted) for layer in match.targets}
+        homeless = {layer for match in ousted for layer in match.targets}
+
+        def stays(match: Match) -> bool:
+            first = match.first
+            return first.position < starts.get(first.series, position + 1) and first.home not in homeless
+
+        return [*(match for match in self.matches if stays(match) and taken.isdisjoint(match.parts)), *move]
+
+    def styled(self, match: Match) -> Match:
+        """The match, arranged as the last one between such layers was."""
+        return (
+            match.arranged_like(self.styles[match.sort]) if match.sort in self.styles and not match.special else match
+        )
+
+
+class Guesser:
+    def __init__(self, sources: Sequence[Layer], targets: Sequence[Layer], by_names: Mapping[Layer, Match]) -> None:
+        """`by_names` is what headers alone suggest, for the layers that the order of calls says little about."""
+        self.catalog = Catalog(sources, targets)
+        self._by_names = by_names
+        self._in_turn = [layer for layer in targets if _has_turn(layer)]
+        self._deferred = [layer for layer in targets if not _has_turn(layer)]
+        self._starts = [layer.call.index for layer in self._in_turn if layer.call]
+        self._previous = dict(zip(self._in_turn[1:], self._in_turn, strict=False))
+        self._series = _Series(sources), _Series(targets)
+
+    def complete(self, decided: Iterable[Match]) -> Guess:
+        guess = Guess()
+        for match in decided:
+            guess.add(match)
+        history: dict[str, list[Match]] = {}
+        # Tensors that stand alone take what the layers leave.
+        singles = (single for layer in (*self._in_turn, *self._deferred) for single in layer.singles.values())
+        for target in (*self._in_turn, *self._deferred, *singles):
+            earlier = history.setdefault(target.series, [])
+            if guess.is_free(target):
+                guess.add(self._repeat(target, earlier, guess) or self.ranked(target, guess, reusing=True)[0])
+            if match := guess.of.get(target):
+                earlier.append(match)
+                if match.sources and match.sources[0].rank > 1 and match.first.rank > 1:
+                    guess.styles[match.sort] = match.arrangement
+        return guess
+
+    def ranked(self, target: Layer, guess: Guess, *, reusing: bool = False) -> list[Match]:
+        """The target's options, the likeliest first. Unless `reusing`, it is no matter who has their layers now."""
+        anchor = self._anchor(target, guess)
+        costs = {}
+        for match in self.catalog.options(target):
+            if not reusing or all(map(guess.is_free, match.targets)):
+                taken = not match.wiring.window and not all(map(guess.is_free, match.sources))
+                costs[match] = self._cost(match, anchor, guess) + _REUSE * (taken and reusing)
+        ranked = sorted(costs, key=costs.__getitem__)
+        return [guess.styled(match) for match in (ranked[:1] if reusing else ranked)]
+
+    def _cost(self, match: Match, anchor: Match | None, guess: Guess) -> float:
+        cost = implausibility(match) - 3 * likeness(match)
+        if not match.sources:
+            return cost
+        source, target = match.sources[0], match.first
+        if not _has_turn(target) and (named := self._by_names.get(target)):
+            cost -= 1.5 * (named.sources == match.sources)
+        if source.home and not guess.is_free(source.home):
+            cost -= 1  # Its weight went to a layer that has no place for it.
+        if target.call is None:
+            return cost + 2 * (source.call is not None)
+        if source.call is None:
+            return cost + 4
+        if anchor is None or not anchor.sources:
+            return cost + 0.5 * math.log2(1 + source.position)
+        if target.is_loose and any(source.call is layer.call for layer in anchor.sources):
+            return cost
+        step = source.position - max(layer.position for layer in anchor.sources)
+        return cost + 0.5 * math.log2(1 + abs(step - 0.75))
+
+    def _anchor(self, target: Layer, guess: Guess) -> Match | None:
+        """The match of the layer that runs just before it or, if it has no turn of its own, just after."""
+        if target.home or _has_turn(target):
+            neighbour = target.home or self._previous.get(target)
+        else:
+            place = bisect_left(self._starts, target.call.index if target.call else 0)
+            neighbour = next(iter(self._in_turn[place : place + 1]), None)
+        return guess.of.get(neighbour) if neighbour else None
+
+    def _repeat(self, target: Layer, earlier: Sequence[Match], guess: Guess) -> Match | None:
+        """The match of this layer in the block before, moved on by one block."""
+        sources, targets = self._series
+        for period in range(1, min(len(earlier), 8) + 1):
+            model = earlier[-period]
+            lengths = [sources.length(layer) for layer in model.sources]
+            if period < max((targets.length(target) // length for length in lengths), default=1):
+                continue  # The series holds several layers of each block.
+            for match in self._successors(model, target, guess):
+                if not match.sources or (match.fits and all(map(guess.is_free, match.sources))):
+                    return match.arranged_like(model.arrangement) if not model.special else match
+            return None
+        return None
+
+    def _successors(self, model: Match, target: Layer, guess: Guess) -> Iterator[Match]:
+        sources, targets = self._series
+        old = next(layer for layer in model.targets if layer.series == target.series)
+        step = targets.index(target) - targets.index(old)
+        moved = targets.after(model.targets, step)
+        if moved and all(map(guess.is_free, moved)):
+            stride = sources.length(model.sources[0]) * step // targets.length(target) if model.sources else 1
+            for distance in dict.fromkeys((max(stride, 1), 1, 2, 3, 4)):
+                if (later := sources.after(model.sources, distance)) is not None:
+                    yield replace(model, sources=later, targets=moved, layout=0)
+
+
+class _Series:
+    """The repeats of each layer, in order."""
+
+    def __init__(self, layers: Iterable[Layer]) -> None:
+        self._members: dict[str, list[Layer]] = {}
+        self._indices: dict[Layer, int] = {}
+        for layer in layers:
+            for member in (layer, *layer.singles.values()):
+                self._indices[member] = len(self._members.setdefault(member.series, []))
+                self._members[member.series].append(member)
+
+    def length(self, layer: Layer) -> int:
+        return len(self._members[layer.series])
+
+    def index(self, layer: Layer) -> int:
+        return self._indices[layer]
+
+    def after(self, layers: Sequence[Layer], distance: int) -> tuple[Layer, ...] | None:
+        if not all(0 <= self.index(layer) + distance < self.length(layer) for layer in layers):
+            return None
+        return tuple(self._members[layer.series][self.index(layer) + distance] for layer in layers)
+
+
+def _has_turn(layer: Layer) -> bool:
+    """Whether we know when it is used. A raw matrix is used soon after its module begins; a raw vector, any time."""
+    if layer.call is None or layer.home:
+        return False
+    return not layer.is_loose or (layer.rank > 1 and layer.call.parent is not None)

@@ -1,0 +1,146 @@
+"""All that is known about the source or the target, as layers."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import prod
+from typing import Any
+
+from weightport import frameworks
+from weightport.inference import layers as grouping
+from weightport.inference.layers import Layer, Part
+from weightport.tensors.checkpoint import Checkpoint
+from weightport.tracing.traces import Call, Trace, Weight
+
+# Upper case marks kernel axes that run backwards.
+_TORCH_AXES = {"linear": "oi", "conv": "oi*", "conv_transpose": "io*"}
+_FLAX_AXES = {"linear": "io", "conv": "*io", "conv_transpose": "^io"}
+_AXES = {
+    "torch": _TORCH_AXES,
+    "mlx": {"linear": "oi", "conv": "o*i", "conv_transpose": "o*i"},
+    "equinox": _TORCH_AXES | {"conv_transpose": "oi^"},
+    "linen": _FLAX_AXES,
+    "nnx": _FLAX_AXES,
+    "haiku": _FLAX_AXES | {"conv_transpose": "^oi"},
+    "keras": _FLAX_AXES | {"conv_transpose": "*oi", "depthwise_conv": "*oi"},
+}
+
+
+@dataclass(frozen=True)
+class Side:
+    tensors: Checkpoint
+    ties: Mapping[str, str]
+    """For each name of a tensor but its first, the first."""
+    convention: str | None
+    classes: Mapping[str, tuple[str, str | None]] = field(default_factory=dict)
+    """The class and kind of each module of a live model, by path."""
+
+    @classmethod
+    def of_file(cls, checkpoint: Checkpoint) -> Side:
+        return cls(checkpoint, {}, checkpoint.metadata.get(frameworks.CONVENTION_KEY))
+
+    @classmethod
+    def of_model(cls, model: Any) -> Side:
+        checkpoint = frameworks.checkpoint(model)
+        slots = [slot for slot in frameworks.Template(model).slots.values() if not slot.is_random_state]
+        firsts: dict[Any, str] = {}
+        ties = {slot.name: first for slot in slots if (first := firsts.setdefault(slot.tie, slot.name)) != slot.name}
+        classes = {path: (type(module).__name__, frameworks.kind(module)) for path, module in frameworks.modules(model)}
+        tensors = replace(checkpoint, tensors={slot.name: checkpoint[slot.name] for slot in slots})
+        return cls(tensors, ties, checkpoint.metadata.get(frameworks.CONVENTION_KEY), classes)
+
+    def parts(self, without: Collection[str] = ()) -> list[Part]:
+        return [Part.stored(name, tensor) for name, tensor in self.tensors.items() if name not in without]
+
+    def layers(self, parts: Iterable[Part]) -> list[Layer]:
+        """Layers in the order of declaration."""
+        layers = grouping.group(parts)
+        return [_described(layer, self.convention, *self.classes.get(layer.name, ("", None))) for layer in layers]
+
+
+class Usage:
+    """Which calls of a run use which tensors."""
+
+    def __init__(self, trace: Trace, names: Mapping[str, str]) -> None:
+        """`names` gives the side's name for each weight of the trace that it has."""
+        self.trace = trace
+        self._calls: dict[Weight, list[Call]] = {}
+        self._addresses: dict[str, dict[tuple[int | None, ...], str]] = {}
+        self._busy: set[int | None] = set()
+        for call in reversed(trace.calls):
+            if call.weights or call.index in self._busy:
+                self._busy.add(call.parent)
+        for call in trace.calls:
+            for local, weight in call.weights.items():
+                if weight.name in names:
+                    self._note(call, local, weight, names[weight.name])
+
+    def _note(self, call: Call, local: str, weight: Weight, name: str) -> None:
+        self._calls.setdefault(Weight(name, weight.index), []).append(call)
+        if call.type != "product" and name == weight.name:
+            self._addresses.setdefault(name, {})[weight.index] = f"{call.path}.{local}".removeprefix(".")
+        self._addresses.setdefault(name, {}).setdefault(weight.index, "")
+
+    def sliced(self, parts: Iterable[Part]) -> list[Part]:
+        """The parts under the names that the code gives them, with stacks cut as the run cut them."""
+        result = []
+        for part in parts:
+            for index, address in self._addresses.get(part.weight.name, {(): ""}).items():
+                shape = tuple(size for axis, size in enumerate(part.shape) if index[axis : axis + 1] in ((), (None,)))
+                numbers = "".join(f"{position}." for position in index if position is not None)
+                weight = Weight(part.weight.name, index)
+                result.append(replace(part, weight=weight, shape=shape, address=numbers + (address or part.address)))
+        return result
+
+    def layers(self, parts: Iterable[Part], *, each_use: bool) -> list[Layer]:
+        """Layers in the order of their calls, and then those never called. One that is called again may be repeated."""
+        placed = []
+        for layer in grouping.group(parts):
+            calls = self._uses(layer)
+            placed += [self._placed(layer, call) for call in (calls if each_use else calls[:1])]
+            placed += [] if calls else [_described(layer, self.trace.framework, "", None)]
+        never = len(self.trace.calls)
+        return grouping.numbered(sorted(placed, key=lambda layer: layer.call.index if layer.call else never))
+
+    def _uses(self, layer: Layer) -> Sequence[Call]:
+        weight = layer.lead.weight
+        calls = self._calls.get(weight) or self._calls.get(Weight(weight.name), [])
+        if "length" in layer.parts:  # A parametrization is a module inside the one that uses its result.
+            return [call for call in self.trace.calls if call.path == layer.name] or calls
+        multiplying = {call.parent for call in calls if call.type == "product"}
+        return [call for call in calls if call.index not in multiplying]
+
+    def _placed(self, layer: Layer, call: Call) -> Layer:
+        parts = {role: replace(part) for role, part in layer.parts.items()}
+        stands_alone = call.index not in self._busy and len(call.weights) <= len(parts)
+        is_own = call.type == "product" or stands_alone or (call.path == layer.name and bool(call.kind))
+        layer = replace(layer, parts=parts, call=call, is_loose=not is_own)
+        owner = self.trace.calls[call.parent] if call.type == "product" and call.parent is not None else call
+        return _described(layer, self.trace.framework, owner.type, call.kind if is_own else None)
+
+
+def _described(layer: Layer, convention: str | None, class_name: str, kind: str | None) -> Layer:
+    leaf = re.split(r"[./]", layer.lead.address)[-1]
+    if not kind and layer.rank == 2 and leaf.startswith("embedding"):
+        kind = "embedding"
+    if convention not in _AXES:
+        convention = "linen" if leaf in ("kernel", "w") else "torch"
+    sort = f"{class_name} {kind} {'' if layer.is_loose else leaf} {len(layer.shape)}"
+    return replace(layer, kind=kind, axes=_axes(layer, _AXES[convention], kind), sort=sort)
+
+
+def _axes(layer: Layer, table: Mapping[str, str], kind: str | None) -> str:
+    shape = layer.shape
+    if kind == "embedding":
+        return "oi"
+    bias = prod(layer.parts["bias"].shape) if "bias" in layer.parts else None
+    if len(shape) == 2 and shape[0] != shape[1] and bias in shape:
+        return "oi" if bias == shape[0] else "io"
+    has_kernel = "conv" in kind if kind else not layer.is_loose and (len(shape) > 3 or "convolution" in layer.words)
+    if has_kernel and 2 < len(shape) <= 5:
+        kernel = "dhw"[5 - len(shape) :]
+        return table.get(kind or "conv", table["conv"]).replace("*", kernel).replace("^", kernel.upper())
+    is_table = layer.is_loose and bool(layer.words & {"embedding", "position", "token"})
+    return "" if layer.rank < 2 or is_table else table["linear"]

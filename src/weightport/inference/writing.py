@@ -1,0 +1,216 @@
+"""Writes findings as the recipe that a person would."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from weightport.core.errors import RecipeError
+from weightport.inference import numbering
+from weightport.inference.findings import Finding
+from weightport.inference.hints import Hints
+from weightport.inference.matches import Link, Match
+from weightport.inference.rules import Action, Entry, Folder, IrregularStackError, Rule
+from weightport.inference.sides import Side
+from weightport.recipes import Recipe, as_recipe
+from weightport.recipes.patterns import escape
+from weightport.tracing.traces import Weight
+
+_NAME = "inferred"
+_WRAPPERS = ("model", "module", "transformer", "_orig_mod")
+
+
+@dataclass(frozen=True)
+class Writer:
+    source: Side
+    target: Side
+    hints: Hints
+    why_unused: Callable[[str], tuple[str, bool]]
+    """For a source tensor that no finding uses, the reason and whether it is a guess."""
+
+    def recipe(self, findings: Sequence[Finding], comment: str) -> Recipe:
+        entries = self._entries(findings)
+        entries += self._drops(entries)
+        try:
+            recipe = Recipe.from_data(self._document(entries, comment, spelt_out=False), _NAME)
+            if self._does_as_told(recipe, entries):
+                return recipe
+        except (IrregularStackError, RecipeError):
+            pass  # Some pattern reaches further than its numbers.
+        return self._spelt_out(entries, comment)
+
+    def _entries(self, findings: Sequence[Finding]) -> list[Entry]:
+        entries: dict[object, Entry] = {}
+        taken: set[Weight] = set()
+        for finding in findings:
+            for link in finding.match.links:
+                others = [
+                    self._entry(other, "from") for match in finding.alternatives for other in _counterpart(link, match)
+                ]
+                entry = self._entry(link, "from" if link.sources else "make" if link.ops else "leave")
+                entry = replace(entry, comment=_describe(finding), is_guess=finding.is_guess, alternatives=others)
+                key = (entry.sources, repr(entry.ops)) if entry.sources and len(link.targets) == 1 else id(link)
+                if key in entries:  # Two targets get the same values.
+                    tied = entries[key]
+                    entries[key] = replace(
+                        tied, targets=(*tied.targets, *entry.targets), is_guess=tied.is_guess or entry.is_guess
+                    )
+                else:
+                    entries[key] = entry if taken.isdisjoint(entry.sources) else replace(entry, action="read")
+                    taken.update(entry.sources if entries[key].action == "from" else ())
+        return list(entries.values())
+
+    def _entry(self, link: Link, action: Action) -> Entry:
+        sources = tuple(
+            Weight(self.source.ties.get(part.weight.name, part.weight.name), part.weight.index) for part in link.sources
+        )
+        targets = [part.weight for part in link.targets]
+        if len(targets) == 1:
+            targets += [
+                Weight(name, targets[0].index) for name, first in self.target.ties.items() if first == targets[0].name
+            ]
+        return Entry(action, sources, tuple(targets), link.ops)
+
+    def _drops(self, entries: Sequence[Entry]) -> Iterator[Entry]:
+        taken = {weight.name for entry in entries if entry.action == "from" for weight in entry.sources}
+        read = {weight.name for entry in entries for weight in entry.sources}
+        for name in self.source.tensors:
+            if name in taken or name in self.hints.sources:
+                continue
+            if name in self.source.ties:
+                comment, is_guess = f"Tied to {self.source.ties[name]}; files often leave it out.", False
+            else:
+                comment, is_guess = ("Read above.", False) if name in read else self.why_unused(name)
+            yield Entry("drop", (Weight(name),), comment=comment, is_guess=is_guess, keys={"optional": True})
+
+    def _document(self, entries: Sequence[Entry], comment: str, *, spelt_out: bool) -> dict[str, Any]:
+        head = self.hints.head if self.hints.rules else self._strip()
+        rename = as_recipe(head).stages[0].renaming.apply
+        names = {name: rename(name)[0] for name in self.source.tensors}
+        entries = [_renamed(entry, names) for entry in entries]
+        folder = Folder([names.get(name, name) for name in self.source.tensors], self.target.tensors)
+        rules = [_literal(entry) for entry in entries] if spelt_out else folder.fold(entries)
+        return {"comment": comment, **head, "rules": [*self.hints.rules, *_commented(rules)]}
+
+    def _strip(self) -> dict[str, Any]:
+        """A prefix that most names have, and that a file of the same model may not."""
+        names = list(self.source.tensors)
+        prefixes = Counter(name.partition(".")[0] for name in names if "." in name)
+        for prefix, count in prefixes.most_common(1):
+            stripped = {name.removeprefix(f"{prefix}.") for name in names}
+            is_wrapper = prefix in _WRAPPERS or len(prefixes) > 1 and count > 0.9 * len(names)
+            if (
+                is_wrapper
+                and len(stripped) == len(names)
+                and not any(name.partition(".")[0].isdigit() for name in stripped)
+            ):
+                return {"strip": [f"{prefix}."]}
+        return {}
+
+    def _does_as_told(self, recipe: Recipe, entries: Sequence[Entry]) -> bool:
+        plan = recipe.plan(self.source.tensors)
+        expected: dict[str, set[str]] = {}
+        for entry in entries:
+            for target in entry.targets if entry.action != "leave" else ():
+                expected.setdefault(target.name, set()).update(source.name for source in entry.sources)
+        made = {name: set(sources) for name, sources in plan.sources.items() if name not in self.hints.tensors}
+        return made == expected and all(plan.checkpoint[name].shape == self.target.tensors[name].shape for name in made)
+
+    def _spelt_out(self, entries: Sequence[Entry], comment: str) -> Recipe:
+        """A rule for each tensor, with steps before and after that take stacks apart and put them together."""
+        unstack = _stack_rules([weight for entry in entries for weight in entry.sources], "unstack")
+        stack = _stack_rules([weight for entry in entries for weight in entry.targets], "stack")
+        flat = [
+            replace(entry, sources=_flat(entry.sources), targets=_flat(entry.targets), alternatives=())
+            for entry in entries
+        ]
+        middle = self._document(flat, comment, spelt_out=True) | ({"otherwise": "drop"} if unstack else {})
+        documents = [{"rules": unstack, "otherwise": "keep"}, middle, {"rules": stack, "otherwise": "keep"}]
+        return as_recipe([Recipe.from_data(document, _NAME) for document in documents if document["rules"]])
+
+
+def _counterpart(link: Link, other: Match) -> Iterator[Link]:
+    """The link of another match that writes the same tensor from something else."""
+    return (found for found in other.links if link.targets[0] in found.targets and found != link and found.sources)
+
+
+def _describe(finding: Finding) -> str:
+    match = finding.match
+    notes = {
+        "The model keeps its own values.": match.special == "leave",
+        "The source has no such bias.": match.special == "zeros",
+        "One side stores the pieces head by head.": match.wiring.source_heads + match.wiring.target_heads > 2,
+        "Rotary pairs are in another order.": match.wiring.pairs and match.wiring.axis == match.sources[0].output_axis,
+        "Its input is flattened in another order.": match.wiring.pairs
+        and match.wiring.axis != match.sources[0].output_axis,
+        "One side multiplies by 1 + weight.": match.shift,
+    }
+    return " ".join([*(note for note, applies in notes.items() if applies), finding.evidence])
+
+
+def _renamed(entry: Entry, names: Mapping[str, str]) -> Entry:
+    sources = tuple(Weight(names.get(weight.name, weight.name), weight.index) for weight in entry.sources)
+    return replace(entry, sources=sources, alternatives=[_renamed(other, names) for other in entry.alternatives])
+
+
+def _literal(entry: Entry) -> Rule:
+    sources, targets = ([escape(weight.name) for weight in side] for side in (entry.sources, entry.targets))
+    return Rule([entry], sources, targets, entry.ops, [], [{}])
+
+
+def _commented(rules: Sequence[Rule]) -> Iterator[dict[str, Any]]:
+    """The rules as data. A comment stands for the rules after it too, until the next."""
+    previous = None
+    for rule in rules:
+        entry = rule.example
+        lines = [entry.comment] if entry.comment != previous or entry.is_guess else []
+        hints = [json.dumps(_hint(rule, other)) for other in entry.alternatives]
+        if hints:
+            lines += [
+                "If it is wrong, one of these rules, given as a hint, may be right:",
+                *(f"  {hint}" for hint in hints),
+            ]
+        previous = entry.comment
+        yield rule.written() | {"comment": "\n".join(lines)} | ({"guessed": True} if entry.is_guess else {})
+
+
+def _hint(rule: Rule, other: Entry) -> dict[str, Any]:
+    """An alternative for the rule's first entry, as a rule for all of them: its names get the same captures."""
+    entry = rule.entries[0]
+    known = {
+        weight.name: pattern for weight, pattern in zip(entry.weights, (*rule.sources, *rule.targets), strict=True)
+    }
+
+    def pattern(weight: Weight, models: Collection[Weight]) -> str:
+        return known.get(weight.name) or numbering.pattern_like(
+            weight.name, [(model.name, known[model.name]) for model in models]
+        )
+
+    before = [op for op in rule.ops if "unstack" in op]
+    after = [op for op in rule.ops if isinstance(op, dict) and "stack" in op]
+    sources = [pattern(weight, entry.sources or entry.targets) for weight in other.sources]
+    targets = [pattern(weight, entry.targets) for weight in other.targets]
+    return Rule([other], sources, targets, [*before, *other.ops, *after], rule.when, rule.values).written()
+
+
+def _flat(weights: Sequence[Weight]) -> tuple[Weight, ...]:
+    return tuple(
+        Weight(weight.name + "".join(f"@{place}" for place in weight.index if place is not None)) for weight in weights
+    )
+
+
+def _stack_rules(weights: Sequence[Weight], op: str) -> list[dict[str, Any]]:
+    rules = []
+    for name, index in {weight.name: weight.index for weight in weights if weight.index}.items():
+        axes = [axis for axis, place in enumerate(index) if place is not None]
+        sliced = escape(name) + "".join(f"@{{at{axis}}}" for axis in axes)
+        ops = [{op: {"over": f"at{axis}", "axis": axis}} for axis in axes]
+        rules.append(
+            {"from": sliced, "to": escape(name), "ops": ops}
+            if op == "stack"
+            else {"from": escape(name), "to": sliced, "ops": ops[::-1]}
+        )
+    return rules
