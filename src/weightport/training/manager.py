@@ -1,0 +1,230 @@
+"""`weightport.CheckpointManager`."""
+
+import atexit
+import operator
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+from weightport.core.configs import plain_config
+from weightport.core.errors import ConfigError, NotFoundError, StorageError
+from weightport.storage.addresses import Address, locate
+from weightport.storage.locations import LocalLocation
+from weightport.tensors import reading
+from weightport.training.capture import Snapshots, capture
+from weightport.training.processes import Team
+from weightport.training.records import Record
+from weightport.training.restoring import Leniency, as_template
+from weightport.training.retention import Metrics, Retention
+from weightport.training.saved import Saved, as_plain_tree
+from weightport.training.saving import Save, telling_failures
+from weightport.training.scopes import Scopes, check_config, chosen_scope, resolve_scopes
+from weightport.training.steps import Run, open_state
+
+
+@dataclass(frozen=True)
+class Restored:
+    step: int
+    state: Any
+    config: Any
+    """As it was saved, in plain containers."""
+    metrics: Metrics
+
+
+class CheckpointManager:
+    """Saves a trainer's state as numbered steps in a folder, and restores it. See docs/training.md.
+
+    Every step is kept, unless `keep` (the last N) or `keep_every` (multiples of N) is given; then so are the
+    `keep_best` steps by `best_metric`. `scopes` and `defaults` are those of `check_config`.
+
+    Under jax.distributed or torch.distributed every process must call `save`, unless `collective` is false, and
+    waits `timeout` seconds for each of the others.
+    """
+
+    def __init__(
+        self,
+        folder: Address,
+        *,
+        keep: int | None = None,
+        keep_every: int | None = None,
+        keep_best: int = 1,
+        best_metric: str | None = None,
+        best_mode: Literal["min", "max"] = "min",
+        scopes: Scopes | str | None = None,
+        defaults: Mapping[str, Any] | None = None,
+        collective: bool = True,
+        timeout: float = 600,
+    ) -> None:
+        if not isinstance(location := locate(folder), LocalLocation):
+            raise StorageError(f"{location} is not a folder on a file system, which steps need. Mount it first.")
+        if not timeout > 0:
+            raise ConfigError(f"`timeout` must be a positive number of seconds, not {timeout!r}.")
+        self.folder = location.path.absolute()
+        self._run = Run(self.folder)
+        self._retention = Retention(keep, keep_every, keep_best, best_metric, best_mode)
+        self._scopes, self._defaults = resolve_scopes(scopes, defaults)
+        self._collective, self._timeout = collective, timeout
+        self._snapshots = Snapshots()
+        self._pending: _Background | None = None
+
+    def save(
+        self,
+        step: int,
+        state: Any,
+        *,
+        config: Any = None,
+        metrics: Mapping[str, Any] | None = None,
+        background: bool = False,
+        overwrite: bool = False,
+    ) -> None:
+        """Write a step durably, then delete those that are no longer kept.
+
+        With `background`, return once the state is copied; `wait`, `close` or the next call raises what went wrong.
+        """
+        team = Team.current(self._timeout) if self._collective else None
+        with telling_failures(team):
+            self.wait()
+            record = Record(_step_number(step), plain_config(config), _numbers(metrics or {}))
+            self._retention.check_metrics(record.metrics)
+            self._run.check_free(record.step, overwrite)
+            captured = capture(state)
+            if background:
+                captured = self._snapshots.take(captured)
+        record = replace(record, kinds=captured.kinds, processes=team.size if team else 1)
+        save = Save(self._run, self._retention, overwrite, record, captured, team)
+        if background:
+            self._pending = _Background(save, record.step)
+        else:
+            save()
+
+    def restore(
+        self,
+        step: int | None = None,
+        *,
+        like: Any = None,
+        config: Any = None,
+        scope: str | None = None,
+        subtree: str = "",
+        recipe: Any = None,
+        params: Mapping[str, Any] | None = None,
+        allow_missing: str | Iterable[str] = (),
+        allow_unused: str | Iterable[str] = (),
+        cast: bool = False,
+    ) -> Restored:
+        """Read a step, by default the latest. A damaged one is an error, never a reason to take another.
+
+        With `like`, the state has that template's containers, array types and shardings, and its mutable modules and
+        optimizers are filled in place. `config` is checked against the saved one in `scope` before any array is read.
+        """
+        self.wait()
+        chosen_scope(self._scopes, scope)
+        if scope is not None and config is None:
+            raise ConfigError(f"The scope {scope!r} has nothing to check. Pass this run's config as config=.")
+        step, folder = self._run.find(None if step is None else _step_number(step))
+        record = Record.read(folder, step)
+        if config is not None:
+            check_config(record.config, config, self._scopes, scope, defaults=self._defaults, where=str(folder))
+        with open_state(folder, record) as stored:
+            saved = Saved.of(stored, record, subtree.removesuffix("."), recipe, params)
+            leniency = Leniency(_patterns(allow_missing), _patterns(allow_unused), cast)
+            state = as_plain_tree(saved) if like is None else as_template(saved, like, leniency)
+        return Restored(step, state, record.config, record.metrics)
+
+    def steps(self) -> list[int]:
+        """The complete steps, in ascending order."""
+        return list(self._run.steps())
+
+    def latest(self) -> int | None:
+        return max(self._run.steps(), default=None)
+
+    def best(self) -> int:
+        """The step with the best `best_metric`."""
+        if (metric := self._retention.best_metric) is None:
+            raise ConfigError('The best step needs the metric to rank by, such as best_metric="loss".')
+        self.wait()
+        metrics = {step: Record.read(folder, step).metrics for step, folder in self._run.steps().items()}
+        if not (ranked := self._retention.ranked(metrics)):
+            raise NotFoundError(f"No step in {self.folder} has the metric {metric!r}. Pass it to save in metrics=.")
+        return ranked[0]
+
+    def verify(self, step: int | None = None) -> None:
+        """Check every byte of a step, by default the latest, against its checksums, in constant memory."""
+        self.wait()
+        step, folder = self._run.find(None if step is None else _step_number(step))
+        with open_state(folder, Record.read(folder, step)) as stored:
+            reading.check(stored.values())
+
+    def delete(self, step: int) -> None:
+        """Remove a step, such as a damaged one. In a job of several processes, call it from one."""
+        self.wait()
+        self._run.delete(_step_number(step))
+
+    def wait(self) -> None:
+        """Return once the last save is durable, or raise why it is not."""
+        if (pending := self._pending) is not None:
+            pending.join()  # If this is interrupted, the save is still pending.
+            self._pending = None
+            pending.finish()
+
+    def close(self) -> None:
+        """`wait`, and give back the memory that background saves use."""
+        try:
+            self.wait()
+        finally:
+            self._snapshots = Snapshots()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _Background(threading.Thread):
+    """A save on its own thread. The interpreter waits for it at exit, and prints a failure that nobody collected."""
+
+    def __init__(self, save: Callable[[], None], step: int) -> None:
+        super().__init__(target=save, name=f"weightport-step-{step}", daemon=False)
+        self._step = step
+        self._failure: BaseException | None = None
+        self.start()
+
+    def run(self) -> None:
+        try:
+            super().run()
+        except BaseException as failure:
+            failure.add_note(f"This happened while step {self._step} was being saved in the background.")
+            self._failure = failure
+            atexit.register(self.finish)
+
+    def finish(self) -> None:
+        if (failure := self._failure) is not None:
+            self._failure = None
+            atexit.unregister(self.finish)
+            raise failure
+
+
+def _step_number(step: Any) -> int:
+    try:
+        number = -1 if isinstance(step, bool) else operator.index(step)
+    except TypeError:
+        number = -1
+    if number < 0:
+        shown = repr(step) if isinstance(step, int | float | str) else f"a {type(step).__name__}"
+        raise ConfigError(f"A step is a whole number from 0 up, not {shown}. It comes first: save(step, state).")
+    return number
+
+
+def _numbers(metrics: Mapping[str, Any]) -> Metrics:
+    numbers: dict[str, float | None] = {}
+    for name, value in metrics.items():
+        try:
+            numbers[str(name)] = None if value is None else float(value.item() if hasattr(value, "item") else value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ConfigError(f"The metric {name!r} must be one number or None. Reduce it first.") from error
+    return numbers
+
+
+def _patterns(patterns: str | Iterable[str]) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(patterns)

@@ -1,0 +1,21 @@
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import weightport as wp
+from tests.training.programs import training
+
+
+@pytest.mark.parametrize("framework", training.TRAINERS)
+def test_a_run_that_is_killed_and_resumed_ends_bit_identical(tmp_path, framework):
+    pytest.importorskip(framework)
+    killed, unbroken = tmp_path / "killed", tmp_path / "unbroken"
+    assert subprocess.run([sys.executable, training.__file__, framework, killed, "4"]).returncode == -signal.SIGKILL
+    assert wp.CheckpointManager(killed).steps() == [2, 3]
+    training.train(framework, killed)
+    training.train(framework, unbroken)
+    assert wp.diff(killed, unbroken).ok
+    assert wp.open(killed).extras == wp.open(unbroken).extras
+    assert not wp.diff(killed / "checkpoint_5", unbroken / "checkpoint_6").ok
