@@ -86,8 +86,8 @@ FORMATS = {
         "tensorflow",
         """
         import tensorflow as tf
-        whole = [""] * len(arrays)
-        tf.raw_ops.SaveV2(prefix=f"{path}/a", tensor_names=[*arrays], shape_and_slices=whole, tensors=[*arrays.values()])
+        whole, values = [""] * len(arrays), list(arrays.values())
+        tf.raw_ops.SaveV2(prefix=f"{path}/a", tensor_names=[*arrays], shape_and_slices=whole, tensors=values)
         """,
         """
         import tensorflow as tf

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import weightport as wp
-from fuzz import seeds
+from fuzz import library_seeds, seeds
 
 MAX_READ_BYTES = 1 << 22  # A sound file may describe far more than it stores.
 
@@ -79,6 +79,10 @@ TARGETS = {
     "msgpack": Target(seeds.written(".msgpack"), read_file),
     "burn": Target(seeds.written(".bpk", ".mpk"), read_file),
     "tensorflow": Target(seeds.tensorflow_index, lambda data, folder: read_file(data, folder, "model.index")),
+    "gguf": Target(library_seeds.gguf_files, read_file),
+    "onnx": Target(library_seeds.onnx_files, read_file),
+    "netcdf": Target(library_seeds.netcdf_files, read_file),
+    "hdf5": Target(library_seeds.hdf5_files, read_file),
     "recipe": Target(seeds.recipes, read_recipe),
     "trace": Target(seeds.trace_header, read_trace),
 }

@@ -100,6 +100,7 @@ def array_extension(*fields):
         (b"\x81\xa1a" + b"\xc7\x01\x04\x91" * 1000 + b"\x01", "levels of nesting"),
         (b"\x81\xa1a" + b"\xc7\x01\x01\x93" * 1000 + b"\x01", "malformed"),
         (b"\x81\xa1a\xdd\xff\xff\xff\xff", "values in the header is past the limit"),
+        (b"\xdf\x00\x0f\x42\x41\xa1a", "1,000,001 entries in one map is past the limit"),
         (b"\x81\xa1a\xdb\xff\xff\xff\xff", "bytes of header is past the limit"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

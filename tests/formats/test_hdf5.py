@@ -114,3 +114,14 @@ def test_deep_nesting_is_refused(tmp_path):
         file["g/" * 2000 + "w"] = 1
     with pytest.raises(wp.WeightportError, match="levels of nesting"):
         wp.open(tmp_path / "a")
+
+
+def test_a_heap_on_which_the_library_would_hang_is_refused(tmp_path):
+    with h5py.File(tmp_path / "a", "w") as file:
+        file.attrs["name"] = "12345678"
+    data = bytearray((tmp_path / "a").read_bytes())
+    free_space = data.index(b"12345678") + 8
+    data[free_space : free_space + 16] = bytes(16)
+    (tmp_path / "a").write_bytes(data)
+    with pytest.raises(wp.WeightportError, match="heap of strings"):
+        wp.open(tmp_path / "a")

@@ -1,8 +1,11 @@
 import json
 import os
+import pickle
+import shutil
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
@@ -69,7 +72,7 @@ def test_many_chunks_read_in_any_order(tmp_path, layout, use_compression):
         **layout,
     )
     tensor = wp.open(tmp_path / "a")["w"]
-    assert_same(tensor.numpy(), array)
+    assert_same(pickle.loads(pickle.dumps(tensor)).numpy(), array)  # As a cluster would.
     assert_same(tensor[::-3, 2:, 5:30:2].T.numpy(), array[::-3, 2:, 5:30:2].T)
 
 
@@ -127,9 +130,13 @@ def test_a_manager_gives_its_latest_finished_step(tmp_path, prefix):
 def test_named_items_lead_their_names(tmp_path):
     items = {"model_1": ocp.args.StandardSave({"w": distinct(2)}), "config": ocp.args.JsonSave({"lr": 0.1})}
     with ocp.CheckpointManager(tmp_path) as manager:
-        manager.save(0, args=ocp.args.Composite(**items))
+        manager.save(0, args=ocp.args.Composite(**items, rng=ocp.args.JaxRandomKeySave(jax.random.key(0))))
     checkpoint = wp.open(tmp_path)
-    assert (list(checkpoint), checkpoint.extras["config.lr"]) == (["model_1.w"], 0.1)
+    assert [name.split(".")[0] for name in checkpoint] == ["model_1", "rng"]
+    assert checkpoint.extras["config.lr"] == 0.1
+    shutil.rmtree(tmp_path / "0" / "model_1")
+    with pytest.raises(wp.WeightportError, match="lacks its item 'model_1'"):
+        wp.open(tmp_path)
 
 
 def test_the_oldest_layout_has_only_a_msgpack_tree(tmp_path):
@@ -161,7 +168,7 @@ def test_a_deep_index_with_many_versions_equals_tensorstores(tmp_path, compressi
                 theirs.with_transaction(transaction)[f"layers.{number}/0.0"] = bytes([version]) * (number % 20)
     ours = Store(LocalLocation(tmp_path))
     ours.index = ocdbt.read_index(ours)
-    found = {key.encode(): (file := ours.open(key)).read(0, file.size) for key in ours.index}
+    found = {key.encode(): (file := ours.opener(key)()).read(0, file.size) for key in ours.index}
     assert found == {key: theirs[key] for key in theirs.list().result()}
 
 

@@ -47,5 +47,5 @@ def _power(exponent: int) -> int:
 
 class Crc32cChecksum(Crc32Checksum):
     __slots__ = ()
-    digest = crc32c
+    digest = staticmethod(crc32c)
     join = staticmethod(join_crc32c)

@@ -52,8 +52,11 @@ class Cursor:
         return layout.unpack(self.take(layout.size))[0]
 
     def varint(self) -> int:
-        value = 0
-        for shift in range(0, 70, 7):
+        value = self.byte()
+        if value < 0x80:
+            return value
+        value &= 0x7F
+        for shift in range(7, 70, 7):
             byte = self.byte()
             value |= (byte & 0x7F) << shift
             if byte < 0x80:

@@ -12,10 +12,10 @@ from weightport.core.errors import FormatError
 from weightport.core.limits import MAX_DEPTH
 from weightport.engine.layout import Layout
 from weightport.formats import msgpack
-from weightport.formats.common import CONVENTION_KEY, cannot_hold, check_size
+from weightport.formats.common import cannot_hold, check_size
 from weightport.formats.request import Request
 from weightport.storage.files import File
-from weightport.tensors.checkpoint import Checkpoint
+from weightport.tensors.checkpoint import CONVENTION_KEY, Checkpoint
 from weightport.tensors.derived import concat
 from weightport.tensors.extras import Opaque
 from weightport.tensors.regions import Shape
@@ -38,7 +38,7 @@ def sniff(head: bytes, file: File) -> bool:
     if kind != "map" or head[0] == 0x80:  # An empty map is also how a pickle starts.
         return False
     first_key = head[{0xDE: 3, 0xDF: 5}.get(head[0], 1) :][:1]
-    return any(tag < 0x80 or msgpack.kind_of(tag) == "text" for tag in first_key)
+    return any(tag < 0x40 or msgpack.kind_of(tag) == "text" for tag in first_key)
 
 
 def read(file: File, request: Request) -> Checkpoint:

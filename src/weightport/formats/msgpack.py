@@ -6,13 +6,14 @@ from typing import Any
 
 import msgspec
 
-from weightport.core.limits import MAX_DEPTH, check_limit
+from weightport.core.limits import MAX_DEPTH, MAX_TENSORS, check_limit
 from weightport.engine.layout import Layout
 from weightport.formats.cursor import Cursor
 from weightport.tensors.extras import Opaque
 from weightport.tensors.tensor import Tensor
 
 _MAX_NAME_LENGTH = 4096
+_KEY_TYPES = (str, int, float, bytes, type(None))
 
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 _NUMBERS = {0xCA + i: Struct(f">{code}") for i, code in enumerate("fdBHIQbhiq")}
@@ -73,12 +74,13 @@ class Unpacker(Cursor):
 
     def map(self, length: int, name: str, depth: int) -> Any:
         prefix = self._enter(name, depth)
+        check_limit(length, MAX_TENSORS, "entries in one map", self.file.name)
         entries = {}
         for _ in self.expect(length):
             key = self.value(name, depth + 1)
-            if not isinstance(key, str | int | float | bytes | None):
+            if not isinstance(key, _KEY_TYPES):
                 raise self.damaged(f"a key in {name!r} is neither text nor a number")
-            entries[key] = self.value(f"{prefix}{key}", depth + 1)
+            entries[key] = self.value(f"{prefix}{key!s}", depth + 1)
         return entries
 
     def array(self, length: int, name: str, depth: int) -> Any:

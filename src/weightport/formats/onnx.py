@@ -9,7 +9,7 @@ from math import prod
 
 import numpy as np
 
-from weightport.core.dtypes import DTYPES
+from weightport.core.dtypes import DTYPES, DType
 from weightport.core.errors import FormatError, NotFoundError
 from weightport.core.limits import MAX_TENSORS, check_limit
 from weightport.core.optional import require
@@ -45,7 +45,7 @@ _DIMS, _DATA_TYPE, _NAME, _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 1, 2, 8, 9
 _FLOAT_LISTS = {"float32": 4, "complex64": 4, "float64": 10, "complex128": 10}
 
 
-@dataclass
+@dataclass(slots=True)
 class _Initializer:
     start: int
     size: int
@@ -150,17 +150,15 @@ def _tensor(entry: _Initializer, file: File, open_beside: Callable[[str], File])
         raise FormatError(f"{file.name}: tensor {name!r} has the unknown data type {entry.code}.")
     check_shape(shape, file.name, name)
     inline = entry.data.get(_RAW_DATA if _RAW_DATA in entry.data else _FLOAT_LISTS.get(type.name, 0))
-    pieces = [stored(file, name, entry.start, (entry.size,), DTYPES["uint8"])]
     if entry.is_external:
         home = open_beside(entry.external.get("location", ""))
         offset, size = _external_range(entry, home)
     elif inline and inline.end:
         home, offset, size = file, inline.end - inline.value, inline.value
     else:
-        return _Decoded(partial(_decode, file.name, name, prod(shape)), pieces, shape, type)
+        return _decoded(entry, type, file)
     if type.name in _BIT_PACKED:
-        pieces.append(stored(home, name, offset, (size,), DTYPES["uint8"]))
-        return _Decoded(partial(_decode, file.name, name, prod(shape)), pieces, shape, type)
+        return _decoded(entry, type, file, stored(home, name, offset, (size,), DTYPES["uint8"]))
     home.require(offset, size, f"tensor {name!r}")
     check_size(shape, type, size, home.name, name)
     return stored(home, name, offset, shape, type)
@@ -173,6 +171,11 @@ def _external_range(entry: _Initializer, home: File) -> tuple[int, int]:
         return offset, int(entry.external.get("length", 0)) or (home.size - offset if prod(entry.shape) else 0)
     except ValueError as error:
         raise FormatError(f"The place of tensor {entry.name!r} in {home.name} is malformed: {error}.") from error
+
+
+def _decoded(entry: _Initializer, type: DType, file: File, *raw: Tensor) -> Tensor:
+    message = stored(file, entry.name, entry.start, (entry.size,), DTYPES["uint8"])
+    return _Decoded(partial(_decode, file.name, entry.name, prod(entry.shape)), [message, *raw], entry.shape, type)
 
 
 class _Decoded(Computed):

@@ -1,9 +1,9 @@
 """A record under gzip (`.mpk.gz`). Finding its tensors takes unpacking all of it, which goes to a temporary file."""
 
+import gzip
+import zlib
 from dataclasses import replace
 from tempfile import TemporaryFile
-
-from zlib_ng import gzip_ng, zlib_ng
 
 from weightport.core.errors import FormatError, StorageError
 from weightport.formats.burn import record
@@ -18,8 +18,8 @@ _MAX_RATIO, _ALWAYS_ALLOWED_BYTES = 20, 256 << 20
 
 def sniff(head: bytes, file: File) -> bool:
     try:
-        return head.startswith(b"\x1f\x8b") and record.sniff(zlib_ng.decompressobj(31).decompress(head, 1024), file)
-    except zlib_ng.error:
+        return head.startswith(b"\x1f\x8b") and record.sniff(zlib.decompressobj(31).decompress(head, 1024), file)
+    except zlib.error:
         return False
 
 
@@ -32,14 +32,14 @@ class _Unpacked(File):
     def __init__(self, file: File) -> None:
         self.name, self.size = file.name, 0
         most = max(_MAX_RATIO * file.size, _ALWAYS_ALLOWED_BYTES)
-        with explained("unpack", file.name), gzip_ng.open(file.stream()) as stream:
+        with explained("unpack", file.name), gzip.open(file.stream()) as stream:
             self._copy = TemporaryFile()  # noqa: SIM115
             try:
                 while piece := stream.read(1 << 20):
                     self.size += self._copy.write(piece)
                     if self.size > most:
                         raise FormatError(f"{file.name} unpacks to over {most:,} bytes. If that is right, gunzip it.")
-            except (EOFError, gzip_ng.BadGzipFile, zlib_ng.error) as error:
+            except (EOFError, gzip.BadGzipFile, zlib.error) as error:
                 raise FormatError(f"{file.name} is truncated or damaged: {error}. Get a fresh copy.") from error
             self._copy.flush()
 

@@ -11,10 +11,9 @@ from weightport.core.limits import MAX_HEADER_BYTES, MAX_TENSORS, check_limit
 from weightport.core.optional import require
 from weightport.engine.layout import Layout
 from weightport.formats.burn import parameters
-from weightport.formats.common import CONVENTION_KEY
 from weightport.formats.request import Request
 from weightport.storage.files import File
-from weightport.tensors.checkpoint import Checkpoint
+from weightport.tensors.checkpoint import CONVENTION_KEY, Checkpoint
 from weightport.tensors.extras import Extras
 from weightport.tensors.skeleton import with_skeleton
 

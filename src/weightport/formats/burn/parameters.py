@@ -1,10 +1,12 @@
 """What burn's two formats share: the names of dtypes, and an id for each parameter."""
 
 from collections.abc import Mapping
+from functools import partial
 from math import prod
 from typing import Any
 
 import msgspec
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from weightport.core.dtypes import DTYPES, DType
@@ -38,7 +40,7 @@ def tensor_at(file: File, name: str, offset: int, size: int, shape: Shape, code:
             return Packed(raw, shape, DType("QFloat", "packed", itemsize=size, block=prod(shape)))
         case {"Bool": "U32"}:
             words = tensor_at(file, name, offset, size, shape, "U32")
-            return Elementwise(lambda values: values != 0, [words], DTYPES["bool"])
+            return Elementwise(partial(np.not_equal, 0), [words], DTYPES["bool"])
         case {"Bool": "Native" | "U8"}:
             return tensor_at(file, name, offset, size, shape, "Bool")
         case str() if code in _TYPES:

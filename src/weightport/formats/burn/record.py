@@ -10,10 +10,9 @@ from weightport.core.errors import FormatError
 from weightport.engine.layout import Layout
 from weightport.formats import msgpack
 from weightport.formats.burn import parameters
-from weightport.formats.common import CONVENTION_KEY
 from weightport.formats.request import Request
 from weightport.storage.files import File
-from weightport.tensors.checkpoint import Checkpoint
+from weightport.tensors.checkpoint import CONVENTION_KEY, Checkpoint
 from weightport.tensors.skeleton import with_skeleton
 from weightport.tensors.tensor import Tensor
 

@@ -14,6 +14,7 @@ from weightport.core.errors import FormatError, WeightportError
 from weightport.core.limits import MAX_DEPTH, MAX_TENSORS, check_limit
 from weightport.core.optional import require
 from weightport.formats.common import attribute_text, check_size
+from weightport.formats.hdf5.heaps import CheckedStream
 from weightport.storage.checksums import Checksum
 from weightport.storage.files import File
 from weightport.tensors.derived import External
@@ -37,7 +38,7 @@ class Contents:
         self.groups: list[str] = []
         with self._explained("it"):
             # Through a file object, so that the library can reach no path.
-            self._root = self._h5py.File(file.stream(), "r")
+            self._root = self._h5py.File(CheckedStream(file), "r")
         # Left to the library's own exit handler, the file object would be called after Python has ended.
         self.close = weakref.finalize(self, self._root.close)
         try:

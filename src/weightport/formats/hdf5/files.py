@@ -6,11 +6,10 @@ from typing import Any
 
 from weightport.core import trees
 from weightport.core.errors import FormatError
-from weightport.formats.common import CONVENTION_KEY
 from weightport.formats.hdf5.contents import MAGIC, Contents
 from weightport.formats.request import Request
 from weightport.storage.files import File
-from weightport.tensors.checkpoint import Checkpoint
+from weightport.tensors.checkpoint import CONVENTION_KEY, Checkpoint
 
 _KERAS_ATTRIBUTES = {"keras_version", "model_config", "layer_names", "layer_names0"}
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
@@ -27,7 +26,7 @@ def sniff(head: bytes, file: File) -> bool:
 def read(file: File, request: Request) -> Checkpoint:
     contents = Contents(file)
     attributes = contents.attributes
-    if any(not _NETCDF_MARKS.isdisjoint(keys) for keys in attributes.values()):
+    if any(map(_marks_netcdf, attributes.values())):
         contents.datasets = {
             path.replace(_RENAMED_VARIABLE, ""): dataset
             for path, dataset in contents.datasets.items()
@@ -38,6 +37,10 @@ def read(file: File, request: Request) -> Checkpoint:
     if has_variables or not _KERAS_ATTRIBUTES.isdisjoint(attributes.get("", {})):
         return keras_checkpoint([contents], file.name, {})
     return _checkpoint([contents], "hdf5", file.name)
+
+
+def _marks_netcdf(attributes: Mapping[str, str]) -> bool:
+    return not _NETCDF_MARKS.isdisjoint(attributes) or attributes.get("NAME", "").startswith(_BARE_DIMENSION)
 
 
 def keras_checkpoint(parts: Sequence[Contents], where: str, metadata: Mapping[str, str]) -> Checkpoint:

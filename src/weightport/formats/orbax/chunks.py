@@ -30,13 +30,13 @@ class Chunk(Stored):
 class ChunkFile(File):
     """The `size` plain bytes of the chunk whose stored bytes `open_stored()` gives."""
 
-    def __init__(self, open_stored: Callable[[], File], size: int, name: str, streams: "Streams | None") -> None:
-        self.open_stored, self._streams = open_stored, streams
+    def __init__(self, open_stored: Callable[[], File], size: int, name: str, is_compressed: bool) -> None:
+        self.open_stored, self._is_compressed = open_stored, is_compressed
         self.size, self.name = size, name
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        if self._streams is not None:
-            self._streams(self).read_into(offset, buffer)
+        if self._is_compressed:
+            _stream(self).read_into(offset, buffer)
         elif (stored := self.open_stored()).size == self.size:
             stored.read_into(offset, buffer)
         else:
@@ -46,12 +46,14 @@ class ChunkFile(File):
         return FormatError(f"{self.name} is truncated or damaged: {cause}. Copy the whole folder again.")
 
 
-Streams = Callable[[ChunkFile], Rewindable]
+@lru_cache(_STREAMS_AT_ONCE)
+def _stream(chunk: ChunkFile) -> Rewindable:
+    return Rewindable(partial(_decompressing, chunk), chunk.size, chunk.name)
 
 
-def new_streams() -> Streams:
-    """The state of the few compressed chunks that were read last."""
-    return lru_cache(_STREAMS_AT_ONCE)(lambda chunk: Rewindable(partial(_decompressing, chunk), chunk.size, chunk.name))
+def release_streams() -> None:
+    """Free the temporary files of chunks that were read in part. Any that is still wanted starts again."""
+    _stream.cache_clear()
 
 
 def _decompressing(chunk: ChunkFile) -> Fill:

@@ -16,7 +16,9 @@ from weightport.tensors.checkpoint import Checkpoint
 
 _STEP_METADATA, _COMMIT = "_CHECKPOINT_METADATA", "commit_success.txt"
 _UNFINISHED = ".orbax-checkpoint-tmp"
-_UNNAMED_ITEM = "default"
+_UNNAMED_ITEM, _METRICS_ITEM = "default", "metrics"
+_MAX_ITEM_DEPTH = 3
+_TREE_HANDLER = re.compile(r"\.(PyTree|Standard)\w*Handler$")
 _JSON_ITEM_FILES = ("metadata", "metrics", "data.json")
 _STEP = re.compile(r"(.+_)?([0-9]{1,18})")
 
@@ -36,8 +38,7 @@ def read_folder(request: Request) -> Checkpoint:
     elif not _is_finished(folder):
         raise FormatError(f"{folder} is an Orbax save that did not finish. Open an earlier step.")
     with ExitStack() as opened:
-        tree = read_tree(folder, opened) if _is_tree(folder) else _read_items(folder, opened)
-        checkpoint = Checkpoint.from_tree(tree, str(folder), format="orbax")
+        checkpoint = Checkpoint.from_tree(_read_step(folder, opened), str(folder), format="orbax")
         return replace(checkpoint, metadata=flax.implied_metadata(checkpoint), closers=(opened.pop_all().close,))
 
 
@@ -76,14 +77,16 @@ def _items(folder: Location) -> dict[str, Location]:
     return {name: item for name in names if (item := folder / name).is_folder()}
 
 
+def _step_record(step: Location) -> dict[str, Any]:
+    record = (step / _STEP_METADATA).read_json() if (step / _STEP_METADATA).is_file() else {}
+    return record if isinstance(record, dict) else {}
+
+
 def _is_finished(step: Location) -> bool:
     """Object stores cannot rename, so there an unfinished save has its final name, but no record of a commit."""
     if _UNFINISHED in step.name:
         return False
-    if (step / _COMMIT).is_file() or not (step / _STEP_METADATA).is_file():
-        return True
-    record = (step / _STEP_METADATA).read_json()
-    return not isinstance(record, dict) or record.get("commit_timestamp_nsecs", 0) is not None
+    return (step / _COMMIT).is_file() or _step_record(step).get("commit_timestamp_nsecs", 0) is not None
 
 
 def _latest_finished(manager: Location, steps: Sequence[str]) -> Location:
@@ -93,17 +96,28 @@ def _latest_finished(manager: Location, steps: Sequence[str]) -> Location:
     raise FormatError(f"{manager} holds only Orbax saves that did not finish.")
 
 
-def _read_items(step: Location, opened: ExitStack) -> Any:
-    items = _items(step)
-    trees = {name: read_tree(item, opened) for name, item in items.items() if _is_tree(item)}
-    if not trees:
-        raise FormatError(f"{step} is an Orbax checkpoint that holds no tree of arrays. Copy the whole folder again.")
-    if list(trees) == [_UNNAMED_ITEM]:
-        return trees[_UNNAMED_ITEM]
-    documents = {
-        name: (item / file).read_json()
-        for name, item in items.items()
-        for file in _JSON_ITEM_FILES
-        if name not in trees and (item / file).is_file()
-    }
-    return trees | documents
+def _read_step(step: Location, opened: ExitStack) -> Any:
+    if _is_tree(step):
+        return read_tree(step, opened)
+    handlers = _step_record(step).get("item_handlers")
+    for name, handler in handlers.items() if isinstance(handlers, dict) else ():
+        if _TREE_HANDLER.search(str(handler)) and not _is_tree(step / name):
+            raise FormatError(f"{step} lacks its item {name!r}. Copy it again, or open one of its other items.")
+    # Only in what is surely one save do the folders further down belong to it.
+    items = _read_items(step, opened, _MAX_ITEM_DEPTH if handlers else 1)
+    if not items:
+        raise FormatError(f"{step} is an Orbax checkpoint that holds no item. Copy the whole folder again.")
+    return items[_UNNAMED_ITEM] if items.keys() - {_METRICS_ITEM} == {_UNNAMED_ITEM} else items
+
+
+def _read_items(folder: Location, opened: ExitStack, depth: int) -> dict[str, Any]:
+    """Each item is a tree, a JSON document, or more items."""
+    items = {}
+    for name, item in _items(folder).items():
+        if _is_tree(item):
+            items[name] = read_tree(item, opened)
+        elif documents := [item / file for file in _JSON_ITEM_FILES if (item / file).is_file()]:
+            items[name] = documents[0].read_json()
+        elif depth > 1 and (inner := _read_items(item, opened, depth - 1)):
+            items[name] = inner
+    return items

@@ -1,7 +1,8 @@
 """Where the values of a zarr array are: files in a folder, or entries of an OCDBT store."""
 
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 from weightport.core.errors import NotFoundError
 from weightport.storage.files import File, MemoryFile, Window
@@ -32,8 +33,12 @@ class Store:
     def __contains__(self, key: str) -> bool:
         return (self.folder / key).is_file() if self.index is None else key in self.index
 
-    def open(self, key: str) -> File:
-        return self.open_value(Place(key) if self.index is None else self.index[key], key)
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A chunk that goes to another process knows its own value, so the index stays behind.
+        return Store, (self.folder,)
+
+    def opener(self, key: str) -> Callable[[], File]:
+        return partial(self.open_value, Place(key) if self.index is None else self.index[key], key)
 
     def open_value(self, value: Value, label: str) -> File:
         if isinstance(value, bytes):

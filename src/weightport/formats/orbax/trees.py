@@ -11,6 +11,7 @@ from weightport.core.errors import FormatError
 from weightport.core.limits import MAX_DEPTH, check_limit
 from weightport.formats.flax import TreeUnpacker
 from weightport.formats.orbax import ocdbt
+from weightport.formats.orbax.chunks import release_streams
 from weightport.formats.orbax.stores import Store
 from weightport.formats.orbax.zarr import Arrays
 from weightport.storage.locations import Location
@@ -54,6 +55,7 @@ class _Tree:
         self._metadata = self._json(METADATA, _Metadata) if (folder / METADATA).is_file() else None
         store = Store(folder)
         opened.callback(store.close)
+        opened.callback(release_streams)
         if (self._metadata and self._metadata.use_ocdbt) or ocdbt.MANIFEST in store:
             store.index = ocdbt.read_index(store)
         self._arrays = Arrays(store, bool(self._metadata and self._metadata.store_array_data_equal_to_fill_value))

@@ -15,7 +15,7 @@ from weightport.core.dtypes import DTYPES, DType
 from weightport.core.errors import ChecksumError, FormatError, WeightportError
 from weightport.core.limits import MAX_TENSORS, check_limit
 from weightport.formats.crc32c import crc32c
-from weightport.formats.orbax.chunks import Chunk, ChunkFile, new_streams
+from weightport.formats.orbax.chunks import Chunk, ChunkFile
 from weightport.formats.orbax.stores import Store
 from weightport.storage.files import File, Window
 from weightport.tensors.derived import concat, zeros
@@ -46,7 +46,6 @@ class Arrays:
 
     def __init__(self, store: Store, complete: bool) -> None:
         self._store, self._complete = store, complete
-        self._streams = new_streams()
 
     def tensor(self, name: str) -> Tensor:
         array = self._describe(name)
@@ -59,7 +58,7 @@ class Arrays:
         key = next((key for key in _DESCRIPTIONS if f"{name}/{key}" in self._store), None)
         if key is None:
             raise FormatError(f"{where} lacks the array {name!r} that its tree lists. Copy the whole folder again.")
-        file = self._store.open(f"{name}/{key}")
+        file = self._store.opener(f"{name}/{key}")()
         check_limit(file.size, _MAX_DESCRIPTION_BYTES, "bytes of JSON", file.name)
         try:
             array = _DESCRIPTIONS[key](json.loads(file.read(0, file.size)))
@@ -79,12 +78,12 @@ class Arrays:
         if key not in self._store:
             return self._absent(key, array, array.cell)
         if array.chunk is None:
-            return self._chunk(key, array, array.cell, partial(self._store.open, key))
+            return self._chunk(key, array, array.cell, self._store.opener(key))
         places = self._shard_index(key, _grid(array.cell, array.chunk))
         return _tiled(array.cell, array.chunk, lambda inner: self._shard_chunk(key, array, *places[inner]))
 
     def _shard_index(self, key: str, grid: Shape) -> dict[Shape, tuple[int, int]]:
-        file = self._store.open(key)
+        file = self._store.opener(key)()
         check_limit(prod(grid), MAX_TENSORS, "chunks", file.name)
         size = 16 * prod(grid) + 4
         index = file.read(max(0, file.size - size), size)
@@ -96,11 +95,11 @@ class Arrays:
         shape = array.chunk or ()
         if offset == _ABSENT:
             return self._absent(key, array, shape)
-        return self._chunk(key, array, shape, lambda: Window(self._store.open(key), offset, size, repr(key)))
+        return self._chunk(key, array, shape, partial(_open_part, self._store.opener(key), offset, size))
 
     def _chunk(self, key: str, array: _Array, shape: Shape, open_stored: Callable[[], File]) -> Tensor:
-        streams = self._streams if array.is_compressed else None
-        file = ChunkFile(open_stored, prod(shape) * array.type.itemsize, f"{self._store.folder} ({key})", streams)
+        size = prod(shape) * array.type.itemsize
+        file = ChunkFile(open_stored, size, f"{self._store.folder} ({key})", array.is_compressed)
         return Chunk(file, 0, shape, array.type, big_endian=array.big_endian)
 
     def _absent(self, key: str, array: _Array, shape: Shape) -> Tensor:
@@ -109,6 +108,11 @@ class Arrays:
         raise FormatError(
             f"{self._store.folder} lacks the chunk {key!r}. The save did not finish, or the copy is incomplete."
         )
+
+
+def _open_part(open_shard: Callable[[], File], offset: int, size: int) -> File:
+    shard = open_shard()
+    return Window(shard, offset, size, shard.name)
 
 
 def _grid(shape: Shape, tile: Shape) -> Shape:

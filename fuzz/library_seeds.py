@@ -1,0 +1,63 @@
+"""Seeds in the formats that we only read, written by their own libraries."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+_MATRIX = np.arange(64, dtype=np.float32).reshape(2, 32)
+
+
+def gguf_files(folder: Path) -> Iterator[bytes]:
+    import gguf
+
+    quantized = gguf.GGMLQuantizationType.Q8_0
+    for order in gguf.GGUFEndian:
+        writer = gguf.GGUFWriter(folder / "seed", "llama", endianess=order)
+        writer.add_token_list(["a", "b"])
+        writer.add_token_scores([0.5, 1.5])
+        writer.add_tensor("w", _MATRIX.copy())
+        writer.add_tensor("q", gguf.quantize(_MATRIX, quantized), raw_dtype=quantized)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        yield (folder / "seed").read_bytes()
+
+
+def onnx_files(folder: Path) -> Iterator[bytes]:
+    import onnx
+
+    for outside in (False, True):
+        tensors = [
+            onnx.numpy_helper.from_array(_MATRIX, "w"),
+            onnx.helper.make_tensor("n", onnx.TensorProto.INT64, [2], [-1, 3]),
+            onnx.helper.make_tensor("q", onnx.TensorProto.INT4, [3], [-1, 3, 0]),
+        ]
+        model = onnx.helper.make_model(onnx.helper.make_graph([], "graph", [], [], tensors))
+        onnx.save(model, str(folder / "seed"), save_as_external_data=outside, location="data", size_threshold=0)
+        yield (folder / "seed").read_bytes()
+
+
+def netcdf_files(folder: Path) -> Iterator[bytes]:
+    import netCDF4
+
+    for format in ("NETCDF3_CLASSIC", "NETCDF3_64BIT_DATA"):
+        with netCDF4.Dataset(folder / "seed", "w", format=format) as file:
+            file.title = "a"
+            file.createDimension("time", None)
+            file.createDimension("level", 32)
+            for name in "ab":
+                file.createVariable(name, "f4", ["time", "level"])[:] = _MATRIX
+            file.createVariable("level", "i2", ["level"]).scale_factor = 0.5
+        yield (folder / "seed").read_bytes()
+
+
+def hdf5_files(folder: Path) -> Iterator[bytes]:
+    import h5py
+
+    with h5py.File(folder / "seed", "w") as file:
+        file["vars/0"] = _MATRIX
+        file["vars"].attrs["name"] = "dense"
+        file.create_dataset("packed", data=_MATRIX, compression="gzip")
+    yield (folder / "seed").read_bytes()
