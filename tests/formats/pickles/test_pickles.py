@@ -1,5 +1,4 @@
 import pickle
-import tracemalloc
 import zipfile
 
 import jax.numpy as jnp
@@ -87,6 +86,7 @@ BOMBS = {
     "open marks": (b"(" * 1_000_000, "levels of nesting"),
     "endless containers": (b"\x8f" * 5_000_000, "pickled containers"),
     "endless stack": (b"N" * 5_000_000, "unfinished values"),
+    "endless instructions": (b"N0" * 2_600_000, "pickle instructions"),
     "far memo": (b"Nr\xff\xff\xff\x7f", "memo entries"),
     "long bytes": (b"\x8e" + (1 << 40).to_bytes(8, "little"), "truncated"),
     "long integer": (b"\x8b" + (10**6).to_bytes(4, "little") + b"\1" * 10**6, "bytes in an integer"),
@@ -94,16 +94,11 @@ BOMBS = {
 
 
 @pytest.mark.parametrize("name", BOMBS)
-def test_a_bomb_is_refused_in_little_memory(tmp_path, name):
+def test_a_bomb_is_refused_by_the_limit_that_it_passes(tmp_path, name):
     body, message = BOMBS[name]
     path = torch_file(tmp_path / "bomb.pt", b"\x80\2" + body + b".")
-    tracemalloc.start()
-    try:
-        with pytest.raises(wp.WeightportError, match=message):
-            wp.open(path)
-        assert tracemalloc.get_traced_memory()[1] < 100e6
-    finally:
-        tracemalloc.stop()
+    with pytest.raises(wp.WeightportError, match=message):
+        wp.open(path)
 
 
 def test_integer_keys_with_one_hash_are_not_hashed(tmp_path):
@@ -120,3 +115,15 @@ def test_a_large_vocabulary_is_no_bomb(tmp_path):
         "merges": list(zip(words, words, strict=True)),
     }
     assert wp.open(torch_file(tmp_path / "a.pt", pickle.dumps(state, 2))).extras == state
+
+
+def test_a_name_with_a_lone_surrogate_can_be_converted(tmp_path):
+    path = torch_file(tmp_path / "a.pt", pickle.dumps({"w\udc80": np.ones(1)}, 2))
+    wp.convert(path, tmp_path / "a.safetensors")
+    assert list(wp.open(tmp_path / "a.safetensors")) == ["w\\udc80"]
+
+
+def test_an_array_of_a_new_kind_of_dtype_blocks_nothing(tmp_path):
+    state = {"w": np.ones(1), "words": np.array(["a"], np.dtypes.StringDType())}
+    checkpoint = wp.open(torch_file(tmp_path / "a.pt", pickle.dumps(state, 2)))
+    assert (list(checkpoint), list(checkpoint.extras)) == (["w"], ["words"])

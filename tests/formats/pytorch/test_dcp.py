@@ -65,11 +65,11 @@ def test_ranks_with_an_index_each(tmp_path, sharded):
     (tmp_path / ".metadata").unlink()
     chunks = index.state_dict_metadata["w"].chunks
     for rank in range(2):
-        index.state_dict_metadata["w"].chunks = chunks[rank::2]
+        index.state_dict_metadata["w"].chunks = [chunks[0], *chunks[rank::2]]
         (tmp_path / f"__{rank}.metadata").write_bytes(pickle.dumps(index))
     np.testing.assert_array_equal(wp.open(tmp_path)["w"].numpy(), sharded.numpy())
     (tmp_path / "__1.metadata").unlink()
-    with pytest.raises(wp.WeightportError, match="do not cover 'w'"):
+    with pytest.raises(wp.WeightportError, match="pieces of tensor 'w' do not make up"):
         wp.open(tmp_path)
 
 

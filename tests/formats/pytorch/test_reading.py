@@ -312,3 +312,19 @@ def test_a_bare_pickle_of_tensors(tmp_path, assert_same, every_dtype):
     tensors = {"w": torch.randn(3, 4).T[1:], "h": every_dtype["bfloat16"]}
     (tmp_path / "a.pkl").write_bytes(pickle.dumps(tensors))
     assert_same(wp.open(tmp_path / "a.pkl"), tensors)
+
+
+def test_an_old_view_of_a_storage(tmp_path, assert_same):
+    class Window:
+        def __reduce__(self):
+            return torch._utils._rebuild_tensor, (..., 1, (2,), (1,))
+
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, value):
+            return ("storage", torch.FloatStorage, "0", "cpu", 6, ("view", 2, 4)) if value is ... else None
+
+    with open(tmp_path / "old.pth", "wb") as file:
+        for value in (0x1950A86A20F9469CFC6C, 1001, {}, {"w": Window()}, ["0"]):
+            Pickler(file, 2).dump(value)
+        file.write((6).to_bytes(8, "little") + np.arange(6, dtype="<f4").tobytes())
+    assert_same(wp.open(tmp_path / "old.pth"), {"w": torch.tensor([3.0, 4.0])})

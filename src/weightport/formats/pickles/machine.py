@@ -13,14 +13,13 @@ from itertools import repeat
 from typing import Any, BinaryIO
 
 from weightport.core.errors import FormatError, WeightportError
-from weightport.core.limits import MAX_TENSORS, MAX_TREE_NODES, check_limit
+from weightport.core.limits import MAX_TENSORS, check_limit
 from weightport.formats.pickles.graph import DICT, MALFORMED, ORDERED_DICT, PERSISTENT, SET, Global, Node, Pickled
 
 # A tensor takes about 30 steps and 8 containers, so each one met raises the allowance by more than that.
 _MAX_CONTAINERS, _CONTAINERS_A_TENSOR = 500_000, 20
-_STEPS_A_TENSOR = 100
+_MAX_STEPS, _STEPS_A_TENSOR = 5_000_000, 100
 _MAX_STACK = 1_000_000
-_MAX_MEMO = 4_000_000
 _MAX_MARKS = 10_000
 _MAX_LINE_BYTES = 1 << 20
 _MAX_INTEGER_BYTES = 1024  # Python refuses to print one of twice that length.
@@ -74,8 +73,7 @@ class _Machine:
         check_limit(len(self._marks), _MAX_MARKS, "levels of nesting", where)
         check_limit(len(self._stack), _MAX_STACK, "unfinished values in a pickle", where)
         check_limit(self._containers, _MAX_CONTAINERS + _CONTAINERS_A_TENSOR * tensors, "pickled containers", where)
-        check_limit(len(self._memo), _MAX_MEMO + _CONTAINERS_A_TENSOR * tensors, "memo entries", where)
-        check_limit(steps, MAX_TREE_NODES + _STEPS_A_TENSOR * tensors, "pickle instructions", where)
+        check_limit(steps, _MAX_STEPS + _STEPS_A_TENSOR * tensors, "pickle instructions", where)
 
     def _value_operations(self) -> dict[bytes, Callable[[], object]]:
         push, read, line, sized = self._stack.append, self._read, self._line, self._sized
@@ -188,7 +186,7 @@ class _Machine:
             memo.append(self._stack[-1])
             return
         # Some picklers skip numbers, but none has more of them than bytes.
-        check_limit(index, min(self._stream.tell(), _MAX_MEMO) + 0xFF, "memo entries", self._where)
+        check_limit(index, min(self._stream.tell(), _MAX_STEPS) + 0xFF, "memo entries", self._where)
         memo.extend(repeat(None, index + 1 - len(memo)))
         memo[index] = self._stack[-1]
 

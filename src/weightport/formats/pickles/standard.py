@@ -3,6 +3,8 @@
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
+import numpy as np
+
 from weightport.core.errors import FormatError
 from weightport.core.limits import MAX_RANK
 from weightport.formats.npy.records import Description
@@ -10,7 +12,7 @@ from weightport.formats.pickles.graph import DICT, ORDERED_DICT, SET, Global, No
 from weightport.formats.pickles.trees import Reader, Unfolder, is_key
 from weightport.storage.files import MemoryFile
 from weightport.tensors.extras import Opaque
-from weightport.tensors.tensor import Tensor
+from weightport.tensors.strided import Stored
 
 
 def first_argument(unfolder: Unfolder, node: Node, name: str) -> Any:
@@ -48,12 +50,10 @@ def _path(unfolder: Unfolder, node: Node, name: str) -> str:
 
 
 def _describe(dtype: Node, shape: Any, fortran_order: bool) -> Description:
-    if (
-        dtype.kind != "numpy.dtype"
-        or type(shape) is not tuple
-        or not all(type(size) is int for size in shape[: MAX_RANK + 1])
-    ):
-        raise TypeError("expected a dtype and a shape")
+    if type(shape) is not tuple or not all(type(size) is int for size in shape[: MAX_RANK + 1]):
+        raise TypeError("expected a shape")
+    if dtype.kind != "numpy.dtype":  # Such as StringDType.
+        return Description(shape, "")
     code, order = dtype.args[0], dtype.state[1]
     if type(code) is Global:  # One of ml_dtypes' types.
         return Description(shape, "V", False, fortran_order, true_type=code.name.rpartition(".")[2])
@@ -100,7 +100,11 @@ def _scalar(unfolder: Unfolder, node: Node, name: str) -> Any:
     """A NumPy scalar is a number like any other, not a tensor."""
     dtype, content = node.args
     value = _array(unfolder, _describe(dtype, (), False), content, name)
-    return value.numpy().item() if isinstance(value, Tensor) else value
+    if not isinstance(value, Stored):
+        return value
+    # Far quicker than reading it as a tensor, which matters for a long history of losses.
+    number = np.frombuffer(value.file.read(0, value.nbytes), value.dtype)
+    return (number.byteswap() if value.big_endian else number).item()
 
 
 def _dtype(unfolder: Unfolder, node: Node, name: str) -> Opaque:

@@ -118,7 +118,7 @@ class Unfolder:
         prefix, before = f"{name}." if name else "", self._tensors_met
         result = {}
         for position, (key, value) in enumerate(pairs):
-            if type(key) is not str or len(key) > _SHORT:
+            if type(key) is not str or len(key) > _SHORT or not key.isascii():
                 key = self._key(key, position, name)
             is_short = type(value) in _SCALARS or (type(value) is str and len(value) <= _SHORT)
             result[key] = value if is_short else self.unfold(value, f"{prefix}{key}")
@@ -127,6 +127,8 @@ class Unfolder:
     def _key(self, key: Any, position: int, name: str) -> Any:
         """Keys that are classes or objects get text in their place."""
         plain = self.unfold(key, name)
+        if type(plain) is str:  # A lone surrogate in a name could be neither printed nor stored.
+            return plain.encode(errors="backslashreplace").decode()
         if is_key(plain):
             return plain
         if type(key) is Global:

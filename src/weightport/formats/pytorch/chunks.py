@@ -1,8 +1,7 @@
-"""The pieces in which ranks save a sharded tensor, and the tensor that they make up."""
+"""The pieces in which ranks save a sharded tensor."""
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,6 @@ from weightport.formats.pytorch import zip as torch_zip
 from weightport.formats.request import Request
 from weightport.formats.zip.records import LOCAL_SIGNATURE
 from weightport.storage.files import File
-from weightport.tensors.derived import concat
 from weightport.tensors.regions import Region, Shape
 from weightport.tensors.tensor import Tensor
 
@@ -31,9 +29,8 @@ def read_saved(file: File, request: Request) -> Any:
 class Chunk(Tensor):
     """A piece, opened when it is first needed: a large run has hundreds of thousands."""
 
-    def __init__(self, file: File, corner: Shape, shape: Shape, type: DType, request: Request) -> None:
+    def __init__(self, file: File, shape: Shape, type: DType, request: Request) -> None:
         super().__init__(shape, type)
-        self.corner = corner
         self._file, self._request = file, request
 
     @cached_property
@@ -57,21 +54,3 @@ class Chunk(Tensor):
 
     def _reshape(self, shape: Shape) -> Tensor:
         return self.inputs[0].reshape(shape)
-
-
-def assemble(chunks: Sequence[Chunk], shape: Shape, axis: int = 0) -> Tensor | None:
-    """Join chunks that agree on the axes before `axis`. None unless they cover `shape` exactly once."""
-    if axis == len(shape):
-        return chunks[0] if chunks else None
-
-    def extent(chunk: Chunk) -> tuple[int, int]:
-        return chunk.corner[axis], chunk.corner[axis] + chunk.shape[axis]
-
-    slabs, end = [], 0
-    for (start, stop), group in groupby(sorted(chunks, key=extent), extent):
-        slab = assemble(list(group), shape, axis + 1)
-        if start != end or slab is None:
-            return None
-        slabs.append(slab)
-        end = stop
-    return concat(slabs, axis) if end == shape[axis] else None

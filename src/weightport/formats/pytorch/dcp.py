@@ -12,12 +12,13 @@ from weightport.core import trees
 from weightport.core.errors import FormatError, NotFoundError
 from weightport.core.limits import MAX_DEPTH, MAX_RANK
 from weightport.core.names import natural_key
+from weightport.formats.mosaic import mosaic
 from weightport.formats.pickles.graph import Node
 from weightport.formats.pickles.machine import unpickle
 from weightport.formats.pickles.standard import STANDARD_READERS, first_argument
 from weightport.formats.pickles.trees import Unfolder
 from weightport.formats.pytorch import SAVED_BY_TORCH
-from weightport.formats.pytorch.chunks import Chunk, assemble, read_saved
+from weightport.formats.pytorch.chunks import Chunk, read_saved
 from weightport.formats.pytorch.dtypes import TORCH_TYPES
 from weightport.formats.pytorch.storages import unsupported
 from weightport.formats.request import Request
@@ -70,7 +71,7 @@ _READERS = {
 }
 
 
-def sniff_folder(names: Sequence[str], folder: Location | None = None) -> bool:
+def sniff_folder(names: Sequence[str], folder: Location) -> bool:
     return list(names) == [".metadata"] or any(name.endswith(".distcp") for name in names)
 
 
@@ -131,17 +132,14 @@ def _window(file: File, span: _Span, name: str) -> File:
 
 
 def _value(name: str, entry: _TensorEntry | None, spans: Mapping[Any, File], request: Request) -> Any:
-    if entry is None and (name, None) in spans:
-        return read_saved(spans[name, None], request)
-    tensor = entry and _tensor(name, entry, spans, request)
-    if tensor is None:
-        raise FormatError(
-            f"{request.location} is incomplete: its chunks do not cover {name!r} exactly once. Fetch it again."
-        )
-    return tensor
+    if entry is not None:
+        return _tensor(name, entry, spans, request)
+    if (name, None) not in spans:
+        raise FormatError(f"{request.location} is damaged: its index does not say where {name!r} is. Get a fresh copy.")
+    return read_saved(spans[name, None], request)
 
 
-def _tensor(name: str, entry: _TensorEntry, spans: Mapping[Any, File], request: Request) -> Tensor | None:
+def _tensor(name: str, entry: _TensorEntry, spans: Mapping[Any, File], request: Request) -> Tensor:
     dtype = getattr(entry.properties[0], "kind", "of an unknown type")
     type = TORCH_TYPES.get(dtype)
     if type is None or type.kind == "packed":
@@ -149,12 +147,9 @@ def _tensor(name: str, entry: _TensorEntry, spans: Mapping[Any, File], request: 
     check_shape(entry.size, str(request.location), name)
     if 0 in entry.size:
         return zeros(entry.size, type)
-    chunks = [
-        Chunk(spans[name, box.offsets], box.offsets, box.sizes, type, request)
-        for box in entry.chunks
-        if (name, box.offsets) in spans and len(box.offsets) == len(box.sizes) == len(entry.size) and all(box.sizes)
-    ]
-    return assemble(chunks, entry.size)
+    boxes = {box.offsets: box.sizes for box in entry.chunks}  # Several ranks may have saved the same one.
+    chunks = [(at, Chunk(spans[name, at], sizes, type, request)) for at, sizes in boxes.items() if (name, at) in spans]
+    return mosaic(chunks, entry.size, str(request.location), name)
 
 
 def _nest(values: Mapping[str, Any], recorded: Mapping[str, trees.TreePath]) -> Any:

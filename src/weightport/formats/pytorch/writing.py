@@ -32,7 +32,8 @@ _BATCH = 1000  # Items added at once, as Python's own pickler does; it bounds a 
 
 def torch_layout(checkpoint: Checkpoint) -> Layout:
     # Names that came without a tree stay flat, which is what `load_state_dict` takes.
-    tree = {**checkpoint, **checkpoint.extras} if checkpoint.paths is None else checkpoint.tree(lazy=True)
+    is_tree = checkpoint.paths is not None and checkpoint.keys() <= checkpoint.paths.keys()
+    tree = checkpoint.tree(lazy=True) if is_tree else {**checkpoint, **checkpoint.extras}
     pickler = _Pickler()
     pickler.add(tree, ())
     members = [

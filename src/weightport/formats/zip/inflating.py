@@ -29,7 +29,7 @@ class Cursor:
         """The next `count` bytes; no more than those is ever inflated."""
         parts = []
         while count:
-            length = min(self._member.stored_size - self._consumed, 1024 + count // 4)
+            length = min(self._member.stored_size - self._consumed, 1024 + count)
             stored = self._file.read(self._member.start + self._consumed, length)
             try:
                 parts.append(self._state.decompress(stored, count))
