@@ -30,8 +30,12 @@ def concat(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 def stack(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     """Join tensors of one shape and dtype along a new axis."""
-    axis = range(parts[0].ndim + 1)[axis]
-    return concat([part.reshape((*part.shape[:axis], 1, *part.shape[axis:])) for part in parts], axis)
+    first = parts[0]
+    axis = range(first.ndim + 1)[axis]
+    if odd := next((part for part in parts if part.shape != first.shape or part.type != first.type), None):
+        raise ValueError(f"Cannot stack {first} and {odd}.")
+    shape = (*first.shape[:axis], 1, *first.shape[axis:])
+    return _Joined([part._reshape(shape) for part in parts], axis)
 
 
 def zeros(shape: Shape, type: DType) -> Tensor:

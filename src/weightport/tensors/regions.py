@@ -99,5 +99,27 @@ def reshape_groups(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
     return groups
 
 
+@lru_cache(maxsize=4096)
+def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
+    """The strides under which the same memory has `new_shape`, if there are any."""
+    old, new = squeezed(shape), squeezed(new_shape)
+    old_strides = tuple(stride for stride, size in zip(strides, shape, strict=True) if size != 1)
+    found: list[int] = []
+    for before, after in reshape_groups(old, new):
+        unit = old_strides[before][-1]
+        if old_strides[before] != row_major_strides(old[before], unit):
+            return None
+        found += row_major_strides(new[after], unit)
+    return tuple(0 if size == 1 else found.pop(0) for size in new_shape)
+
+
+def locate(region: Region, strides: Shape) -> tuple[int, list[int]]:
+    """Where a region of a strided block starts, and its own strides."""
+    pairs = list(zip(region, strides, strict=True))
+    return sum(indices.start * stride for indices, stride in pairs), [
+        indices.step * stride for indices, stride in pairs
+    ]
+
+
 def squeezed(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)

@@ -19,10 +19,10 @@ from weightport.tensors.regions import (
     Shape,
     as_slices,
     as_view_index,
+    locate,
     reach,
-    reshape_groups,
+    reshaped_strides,
     row_major_strides,
-    squeezed,
 )
 from weightport.tensors.tensor import Targets, Tensor
 
@@ -98,39 +98,22 @@ class Stored(Tensor):
     def _strides(self) -> Shape:
         return self.strides or row_major_strides(self.shape, self.type.itemsize)
 
-    def _locate(self, region: Region) -> tuple[int, list[int]]:
-        offset, strides = self.offset, []
-        for indices, stride in zip(region, self._strides(), strict=True):
-            offset += indices.start * stride
-            strides.append(indices.step * stride)
-        return offset, strides
-
     def _moved(self, offset: int, shape: Shape, strides: Shape | None) -> Tensor:
-        if strides == row_major_strides(shape, self.type.itemsize):
-            strides = None
-        return Stored(self.file, offset, shape, self.type, strides, self.checksum, self.big_endian)
+        return Stored(self.file, self.offset + offset, shape, self.type, strides, self.checksum, self.big_endian)
 
     def _view(self, region: Region, axes: Shape) -> Tensor:
-        offset, strides = self._locate(region)
-        return self._moved(offset, tuple([len(region[a]) for a in axes]), tuple([strides[a] for a in axes]))
+        return self._moved(*_viewed(self.shape, self.strides, self.type.itemsize, region, axes))
 
     def _reshape(self, shape: Shape) -> Tensor:
         if self.strides is None or not self.size:
-            return self._moved(self.offset, shape, None)
-        old, new = squeezed(self.shape), squeezed(shape)
-        old_strides = tuple(stride for stride, size in zip(self.strides, self.shape, strict=True) if size != 1)
-        strides: list[int] = []
-        for before, after in reshape_groups(old, new):
-            unit = old_strides[before][-1]
-            if old_strides[before] != row_major_strides(old[before], unit):
-                return super()._reshape(shape)
-            strides += row_major_strides(new[after], unit)
-        found, plain = iter(strides), row_major_strides(shape, self.type.itemsize)
-        return self._moved(self.offset, shape, tuple(plain[a] if n == 1 else next(found) for a, n in enumerate(shape)))
+            return self._moved(0, shape, None)
+        strides = reshaped_strides(self.shape, self.strides, shape)
+        return super()._reshape(shape) if strides is None else self._moved(0, shape, strides)
 
     def read(self, region: Region, out: np.ndarray) -> None:
         # Turn the request into one that runs forward through the file, by turning `out` instead.
-        offset, strides = self._locate(region)
+        offset, strides = locate(region, self._strides())
+        offset += self.offset
         for axis, stride in enumerate(strides):
             if stride < 0:
                 offset += stride * (out.shape[axis] - 1)
@@ -231,6 +214,16 @@ def check_shape(shape: Shape, where: str, name: str) -> None:
     """Refuse a shape that no array can have."""
     if len(shape) > MAX_RANK or min(shape, default=0) < 0 or prod(filter(None, shape)) * 16 > _MAX_BYTES:
         raise FormatError(f"{where} is damaged: tensor {name!r} has the impossible shape {list(shape[:MAX_RANK])}.")
+
+
+@lru_cache(maxsize=4096)  # A model has few shapes and many tensors.
+def _viewed(
+    shape: Shape, strides: Shape | None, itemsize: int, region: Region, axes: Shape
+) -> tuple[int, Shape, Shape | None]:
+    """The offset, shape and strides of a view."""
+    offset, steps = locate(region, strides or row_major_strides(shape, itemsize))
+    shape, strides = tuple(len(region[axis]) for axis in axes), tuple(steps[axis] for axis in axes)
+    return offset, shape, None if strides == row_major_strides(shape, itemsize) else strides
 
 
 def _copy_whole(array: np.ndarray, buffer: memoryview) -> None:

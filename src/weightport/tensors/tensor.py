@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -140,11 +141,8 @@ class Tensor:
 
     def transpose(self, axes: Sequence[int] | None = None) -> "Tensor":
         """Reorder the axes; by default, reverse them."""
-        identity = tuple(range(self.ndim))
-        order = identity[::-1] if axes is None else tuple([identity[axis] for axis in axes])
-        if len(order) != len(identity) or len(set(order)) != len(identity):
-            raise ValueError(f"{list(order)} does not name each axis of {list(self.shape)} once.")
-        return self if order == identity else self._view(whole(self.shape), order)
+        order = _reordering(len(self.shape), None if axes is None else tuple(axes))
+        return self if order is None else self._view(whole(self.shape), order)
 
     @property
     def T(self) -> "Tensor":
@@ -154,8 +152,8 @@ class Tensor:
         """The same elements in row-major order under another shape; one size may be -1."""
         sizes = (shape, *more) if isinstance(shape, int | np.integer) else tuple(shape)
         if sizes.count(-1) == 1 and prod(sizes):
-            known: int = prod(sizes)
-            sizes = tuple(self.size // -known if size == -1 else size for size in sizes)
+            known = abs(prod(sizes))
+            sizes = tuple(self.size // known if size == -1 else size for size in sizes)
         if prod(sizes) != self.size or min(sizes, default=0) < 0:
             raise ValueError(f"Cannot reshape {list(self.shape)} to {list(sizes)}.")
         return self if sizes == self.shape else self._reshape(sizes)
@@ -179,6 +177,16 @@ class Tensor:
         from weightport.tensors.views import Reshaped
 
         return Reshaped(self, shape)
+
+
+@lru_cache(maxsize=1024)
+def _reordering(ndim: int, axes: Shape | None) -> Shape | None:
+    """`axes` counted from zero, or None if they change nothing."""
+    identity = tuple(range(ndim))
+    order = identity[::-1] if axes is None else tuple(identity[axis] for axis in axes)
+    if tuple(sorted(order)) != identity:
+        raise ValueError(f"{list(order)} does not name each of {ndim} axes once.")
+    return None if order == identity else order
 
 
 def _position(item: Any) -> int:

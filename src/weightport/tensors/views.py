@@ -16,6 +16,7 @@ from weightport.tensors.regions import (
     as_view_index,
     extents,
     flat_range_boxes,
+    locate,
     reach,
     replaced,
     reshape_groups,
@@ -116,9 +117,8 @@ class Reshaped(Derived):
         wanted = _without_units(region, self.shape)
         spans, steps = [], []
         for _, after in self._groups:
-            strides = row_major_strides(new[after])
-            first = sum(indices[0] * stride for indices, stride in zip(wanted[after], strides, strict=True))
-            steps.append([indices.step * stride for indices, stride in zip(wanted[after], strides, strict=True)])
+            first, strides = locate(wanted[after], row_major_strides(new[after]))
+            steps.append(strides)
             spans.append(range(first, first + reach(extents(wanted[after]), steps[-1]) + 1))
         lengths = tuple(map(len, spans))
         if prod(lengths) == out.size and (flat := kernels.reshaped_view(out, lengths)) is not None:
@@ -128,7 +128,7 @@ class Reshaped(Derived):
         else:
             with scratch(lengths, out.dtype) as flat:
                 self._read_spans(spans, flat)
-                strides = tuple(step * unit for group, unit in zip(steps, flat.strides, strict=True) for step in group)
+                strides = [step * unit for group, unit in zip(steps, flat.strides, strict=True) for step in group]
                 kernels.copy(out.reshape(extents(wanted)), np.ndarray(extents(wanted), out.dtype, flat, 0, strides))
 
     def _read_halves(self, region: Region, out: np.ndarray, spans: list[range]) -> None:
