@@ -4,6 +4,7 @@ import enum
 import io
 import pathlib
 import pickle
+import re
 import subprocess
 import sys
 import tarfile
@@ -208,9 +209,10 @@ def test_a_whole_module_has_its_state_dict_names(saved, assert_same):
     assert_same(saved({"ema": net}).subtree("ema"), net.state_dict())
 
 
-def test_a_graph_module_has_its_state_dict_names(saved, assert_same):
-    traced = torch.fx.symbolic_trace(nn.Sequential(nn.Linear(2, 3), nn.LayerNorm(3)))
-    assert_same(saved(traced), traced.state_dict())
+@pytest.mark.parametrize("wrap", [torch.fx.symbolic_trace, lambda module: torch.compile(module, backend="eager")])
+def test_a_traced_or_compiled_module_has_its_state_dict_names(saved, assert_same, wrap):
+    wrapped = wrap(nn.Sequential(nn.Linear(2, 3), nn.LayerNorm(3)))
+    assert_same(saved(wrapped), wrapped.state_dict())
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -219,6 +221,9 @@ def test_torchscript_has_its_state_dict_names(tmp_path, assert_same):
     for module in (torch.jit.script(net), torch.jit.trace(net, torch.ones(2, 3))):
         module.save(tmp_path / "script.pt")
         assert_same(wp.open(tmp_path / "script.pt"), net.state_dict())
+    torch.jit.script(net).save(tmp_path / "script.pt")
+    old = rezip(tmp_path / "script.pt", tmp_path / "old.pt", lambda _, data: re.sub(rb"  __buffers__.*\n", b"", data))
+    assert_same(wp.open(old), {**net.state_dict(), "table": net.table})
     linear = nn.Linear(3, 4).eval()
     torch.jit.freeze(torch.jit.script(linear)).save(tmp_path / "frozen.pt")
     assert_same(wp.open(tmp_path / "frozen.pt"), {"0": linear.weight, "1": linear.bias})

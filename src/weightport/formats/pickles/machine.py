@@ -118,9 +118,9 @@ class _Machine:
             pickle.POP_MARK: marked,
             pickle.DUP: lambda: push(stack[-1]),
             pickle.MEMOIZE: lambda: memo.append(stack[-1]),
-            pickle.BINPUT: lambda: self._put(read(1)[0]),
-            pickle.LONG_BINPUT: lambda: self._put(int.from_bytes(read(4), "little")),
-            pickle.PUT: lambda: self._put(int(self._line())),
+            pickle.BINPUT: partial(self._put, 1),
+            pickle.LONG_BINPUT: partial(self._put, 4),
+            pickle.PUT: partial(self._put, 0),
             pickle.BINGET: lambda: push(memo[read(1)[0]]),
             pickle.LONG_BINGET: lambda: push(memo[int.from_bytes(read(4), "little")]),
             pickle.GET: lambda: push(memo[int(self._line())]),
@@ -180,8 +180,10 @@ class _Machine:
         del self._stack[start:]
         return values
 
-    def _put(self, index: int) -> None:
+    def _put(self, width: int) -> None:
+        """Remember the top of the stack under a number of `width` bytes, or else on a line of text."""
         memo = self._memo
+        index = int.from_bytes(self._read(width), "little") if width else int(self._line())
         if index == len(memo):
             memo.append(self._stack[-1])
             return

@@ -1,5 +1,5 @@
 """PyTorch's formats, read and written without torch."""
 
-from weightport.formats.common import CONVENTION_KEY
+from weightport.tensors.checkpoint import CONVENTION_KEY
 
 SAVED_BY_TORCH = {CONVENTION_KEY: "torch"}

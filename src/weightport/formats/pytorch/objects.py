@@ -14,13 +14,17 @@ from weightport.tensors.extras import Opaque
 from weightport.tensors.tensor import Tensor
 
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+_COMPILED = "torch._dynamo.eval_frame.OptimizedModule"
+_REBUILD_TENSOR = "torch._utils._rebuild_tensor"
 _FROM_TYPE = "torch._tensor._rebuild_from_type"
 
 
-class TorchUnfolder(Unfolder):
-    """`scripted` has the names of the parameters and buffers of each TorchScript class."""
+Scripted = Mapping[str, Collection[str] | None]
+"""The names of each TorchScript class's parameters and buffers; None in old files, which do not mark the buffers."""
 
-    def __init__(self, pickled: Pickled, storages: Storages, scripted: Mapping[str, Collection[str]] = {}) -> None:
+
+class TorchUnfolder(Unfolder):
+    def __init__(self, pickled: Pickled, storages: Storages, scripted: Scripted = {}) -> None:
         super().__init__(pickled, _READERS)
         self._storages, self._scripted = storages, scripted
 
@@ -32,10 +36,11 @@ class TorchUnfolder(Unfolder):
     def read_unknown(self, node: Node, attributes: dict[str, Any], name: str) -> Any:
         """A module of any class reads as its state dict."""
         if node.kind in self._scripted and attributes:
-            own = {key: value for key, value in attributes.items() if key in self._scripted[node.kind]}
-            below = {key: value for key, value in attributes.items() if getattr(value, "kind", "") in self._scripted}
+            own, below = self._script_state(self._scripted[node.kind], attributes)
         elif all(type(attributes.get(part)) is Node for part in _MODULE_PARTS):
             own, below = self._own_state(attributes), self.fields(attributes["_modules"])
+        elif node.kind == _COMPILED and node.args:
+            own, below = {}, {"_orig_mod": node.args[0]}
         else:
             return super().read_unknown(node, attributes, name)
         state = {key: value for key, value in self.mapping(own.items(), name).items() if value is not None}
@@ -45,6 +50,14 @@ class TorchUnfolder(Unfolder):
             elif self.holds_tensors(child):
                 state[key] = child
         return state or Opaque(node.kind)
+
+    def _script_state(self, saved: Collection[str] | None, attributes: dict[str, Any]) -> tuple[dict[str, Any], ...]:
+        """A TorchScript module's own tensors, and its submodules."""
+        nodes = {key: value for key, value in attributes.items() if type(value) is Node}
+        if saved is None:
+            saved = {key for key, node in nodes.items() if node.kind.startswith(_REBUILD_TENSOR)}
+        own = {key: node for key, node in nodes.items() if key in saved}
+        return own, {key: node for key, node in nodes.items() if node.kind in self._scripted}
 
     def _own_state(self, attributes: dict[str, Any]) -> dict[str, Any]:
         unsaved = members(attributes.get("_non_persistent_buffers_set", ()))
@@ -110,7 +123,7 @@ _UNREADABLE = {
 
 _READERS: dict[str, Reader] = {
     **STANDARD_READERS,
-    **{f"torch._utils._rebuild_tensor{version}": _tensor for version in ("", "_v2", "_v3")},
+    **{f"{_REBUILD_TENSOR}{version}": _tensor for version in ("", "_v2", "_v3")},
     **{f"torch._utils._rebuild_{function}": partial(_refuse, kind) for function, kind in _UNREADABLE.items()},
     **dict.fromkeys(_WRAPPERS, first_argument),
     **dict.fromkeys((_FROM_TYPE, f"{_FROM_TYPE}_v2"), _subclass),

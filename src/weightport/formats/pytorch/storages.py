@@ -17,10 +17,11 @@ from weightport.storage.checksums import Checksum
 from weightport.storage.files import File
 from weightport.tensors.derived import Elementwise, Packed
 from weightport.tensors.regions import Shape, reach, row_major_strides
-from weightport.tensors.strided import Stored, check_shape
+from weightport.tensors.strided import Stored
 from weightport.tensors.tensor import Tensor
 
 _MAX_EXPANDED_BYTES = 1 << 34  # With a stride of 0, four stored bytes can claim to fill any disk.
+_MAX_ELEMENTS = 1 << 58
 _ELEMENT_TYPES = {
     **STORAGE_TYPES,
     **{name.replace("torch.", "torch.cuda."): type for name, type in STORAGE_TYPES.items()},
@@ -88,9 +89,8 @@ def unsupported(where: str, tensor: str, kind: str) -> FormatError:
 def window(storage: Storage, name: str, offset: Any, shape: Any, strides: Any, type: DType) -> Tensor:
     """A tensor in a storage, as a pickle describes it: `offset` and `strides` count elements."""
     where, first = storage.file.name, index(offset) * type.itemsize
-    if not (_is_shape(shape) and _is_shape(strides) and len(shape) == len(strides)):
+    if not _are_sizes(shape, strides):
         raise TypeError("expected a shape and its strides")
-    check_shape(shape, where, name)
     span, byte_strides = _geometry(shape, strides, type.itemsize)
     if span and not 0 <= first <= storage.size - span:
         raise FormatError(
@@ -106,13 +106,16 @@ def window(storage: Storage, name: str, offset: Any, shape: Any, strides: Any, t
     return tensor
 
 
-def _is_shape(sizes: Any) -> bool:
-    return type(sizes) is tuple and len(sizes) <= MAX_RANK and all(type(n) is int and 0 <= n < 1 << 59 for n in sizes)
+def _are_sizes(shape: Any, strides: Any) -> bool:
+    is_paired = type(shape) is type(strides) is tuple and len(shape) == len(strides) <= MAX_RANK
+    return is_paired and {int}.issuperset(map(type, shape + strides))
 
 
 @lru_cache(1024)
 def _geometry(shape: Shape, strides: Shape, itemsize: int) -> tuple[int, Shape | None]:
     """The bytes that a tensor spans, and its strides in bytes unless it is row-major."""
+    if not all(0 <= number <= _MAX_ELEMENTS for number in (*shape, *strides, prod(filter(None, shape)))):
+        raise ValueError("no array has such a shape or strides")
     if 0 in shape:
         return 0, None
     plain = row_major_strides(shape, itemsize)

@@ -10,7 +10,7 @@ from weightport.core.limits import MAX_HEADER_BYTES, check_limit
 from weightport.engine.layout import Layout
 from weightport.formats.pickles.machine import unpickle
 from weightport.formats.pytorch import SAVED_BY_TORCH
-from weightport.formats.pytorch.objects import TorchUnfolder
+from weightport.formats.pytorch.objects import Scripted, TorchUnfolder
 from weightport.formats.pytorch.storages import Storage, refuse_quantized
 from weightport.formats.request import Request
 from weightport.formats.zip.archive import Archive
@@ -46,7 +46,7 @@ def read(file: File, request: Request) -> Checkpoint:
     return replace(checkpoint, metadata=read_metadata(archive, dict(SAVED_BY_TORCH)))
 
 
-def _read_pickle(archive: Archive, top: str, stem: str, scripted: dict[str, set[str]]) -> Checkpoint:
+def _read_pickle(archive: Archive, top: str, stem: str, scripted: Scripted) -> Checkpoint:
     where, order = archive.file.name, archive.members.get(f"{top}byteorder")
     big_endian = order is not None and archive.read(order) == b"big"
     found: dict[str, Storage] = {}
@@ -64,15 +64,16 @@ def _read_pickle(archive: Archive, top: str, stem: str, scripted: dict[str, set[
     return checkpoint
 
 
-def _script_classes(archive: Archive, top: str) -> Iterator[tuple[str, set[str]]]:
+def _script_classes(archive: Archive, top: str) -> Iterator[tuple[str, set[str] | None]]:
     """Each module class with its parameters and buffers, which only TorchScript's source tells from other tensors."""
     start = f"{top}code/"
     sources = [member for name, member in archive.members.items() if name.startswith(start) and name.endswith(".py")]
     check_limit(sum(member.size for member in sources), MAX_HEADER_BYTES, "bytes of code", archive.file.name)
     for member in sources:
         module = member.name.removeprefix(start).removesuffix(".py").replace("/", ".")
-        for name, parameters, buffers in _CLASS.findall(archive.read(member).decode(errors="replace")):
-            yield f"{module}.{name}", set(f"{parameters}{buffers}".split('"')[1::2])
+        for match in _CLASS.finditer(archive.read(member).decode(errors="replace")):
+            name, parameters, buffers = match.groups()
+            yield f"{module}.{name}", None if buffers is None else set(f"{parameters}{buffers}".split('"')[1::2])
 
 
 def layout(checkpoint: Checkpoint) -> Layout:
