@@ -66,6 +66,7 @@ def test_paths_are_taken_literally_except_for_the_home_folder(tmp_path, monkeypa
     ("names", "chosen"),
     [
         (["model.safetensors", "model.ema.safetensors", "pytorch_model.bin"], "model.safetensors"),
+        (["model.safetensors", "pytorch_model.bin.index.json"], "model.safetensors"),
         (["w.safetensors", "._w.safetensors", "pytorch_model.bin"], "w.safetensors"),
         (["sam3.PT", "training_args.bin", "checkpoint_3"], "sam3.PT"),
         (["checkpoint_9", "checkpoint_10", "checkpoint_tmp", "checkpoint_11.tmp"], "checkpoint_10"),
@@ -123,6 +124,20 @@ def test_an_index_that_points_astray(index, shard, cause):
     index.write_text(json.dumps({"weight_map": {"a": shard}}))
     with pytest.raises(wp.FormatError, match=cause):
         wp.open(index)
+
+
+def test_a_shard_that_is_a_link_must_stay_in_the_folder_or_the_hubs_cache(tmp_path):
+    wp.save(THREE, folder := tmp_path / "models--a--b" / "snapshots" / "0123", max_shard_size=400)
+    shard = folder / "model-00001-of-00003.safetensors"
+    (blobs := tmp_path / "models--a--b" / "blobs").mkdir()
+    shard.rename(blobs / "abc")
+    shard.symlink_to("../../blobs/abc")
+    assert wp.diff(folder, THREE).ok
+    shard.unlink()
+    shard.symlink_to((blobs / "abc").rename(tmp_path / "private"))
+    with pytest.raises(wp.FormatError, match="out of the folder"):
+        wp.open(folder)
+    assert list(wp.open(shard)) == ["a"]
 
 
 def test_a_file_that_changes_or_closes_under_a_reader(tmp_path):

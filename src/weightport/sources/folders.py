@@ -10,8 +10,8 @@ _MAIN = r"(model|pytorch_model|diffusion_pytorch_model)"
 # Earlier patterns win. The usual names come before the rest of their kind, which may be variants (`model.ema...`).
 _WEIGHT_FILES = (
     rf"{_MAIN}\.safetensors\.index\.json",
+    rf"{_MAIN}\.safetensors",  # Before an old torch index, so that a folder reads as what was last saved into it.
     rf"{_MAIN}\.bin\.index\.json",
-    rf"{_MAIN}\.safetensors",
     r".*\.safetensors\.index(\.\w+)?\.json",
     r".*\.bin\.index(\.\w+)?\.json",
     r".*\.safetensors",

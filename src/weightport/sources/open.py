@@ -63,7 +63,7 @@ def _open_location(request: Request, depth: int = 0) -> Checkpoint:
         return _open_folder(request, depth)
     # Sharded safetensors and TensorFlow bundles go by a name that no file has.
     for suffix in (shards.INDEX_SUFFIX, ".index"):
-        if location.name and (sibling := location.parent / f"{location.name}{suffix}").is_file():
+        if location.name and (sibling := location.parent.child(f"{location.name}{suffix}")).is_file():
             return read_file(replace(request, location=sibling))
     raise _not_found(location)
 
@@ -81,7 +81,7 @@ def _open_folder(request: Request, depth: int) -> Checkpoint:
         return shards.read_shards(replace(request, location=folder), chosen)
     if not chosen or depth > _MAX_FOLDER_DEPTH:
         raise FormatError(f"{folder} holds no checkpoint. {folders.describe(names)}")
-    return _open_location(replace(request, location=folder / chosen[0]), depth + 1)
+    return _open_location(replace(request, location=folder.child(chosen[0])), depth + 1)
 
 
 def _not_found(location: Location) -> NotFoundError:

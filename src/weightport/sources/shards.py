@@ -43,7 +43,7 @@ def read_shards(request: Request, names: Sequence[str], homes: Mapping[str, str]
     folder, homes = request.location, homes or {}
     with ExitStack() as opened:
         shards = {
-            name: opened.enter_context(read_file(replace(request, location=folder / name, is_shard=True)))
+            name: opened.enter_context(read_file(replace(request, location=folder.child(name), is_shard=True)))
             for name in names
         }
         tensors: dict[str, Tensor] = {}

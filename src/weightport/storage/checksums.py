@@ -73,6 +73,10 @@ class Checksum:
             else:
                 self._read_chunk(index)
 
+    @property
+    def is_observed(self) -> bool:
+        return bool(self._found)
+
     def remaining(self) -> list[Task]:
         """What must still run before the bytes observed so far can be trusted."""
         return []

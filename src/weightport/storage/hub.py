@@ -145,7 +145,7 @@ class HubLocation(Location):
         fetched = [self.repository.download(posixpath.join(self.path, path)) for path in below]
         return fetched[0].parents[below[0].count("/")]
 
-    def _join(self, relative: str) -> "HubLocation":
+    def child(self, relative: str) -> "HubLocation":
         return HubLocation(self.repository, posixpath.join(self.path, relative))
 
     def __str__(self) -> str:

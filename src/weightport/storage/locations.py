@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import dataclass
+from itertools import accumulate, islice
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -40,15 +41,23 @@ class Location:
         """The file or folder on this machine, fetched if need be, for libraries that take only a path."""
         raise NotImplementedError
 
-    def _join(self, relative: str) -> "Location":
+    def child(self, relative: str) -> "Location":
+        """A place under this folder, for a name that we chose or that the folder lists."""
         raise NotImplementedError
 
     def __truediv__(self, relative: str) -> "Location":
         """A place inside this folder. Safe for a path that a file names: one that leaves the folder is refused."""
         windows = PureWindowsPath(relative)
-        if windows.anchor or ".." in windows.parts or "\0" in relative or not windows.parts:
-            raise FormatError(f"{self}: the path {relative!r} leads out of the folder, so it is not followed.")
-        return self._join(str(PurePosixPath(relative)))
+        is_plain = windows.parts and not windows.anchor and ".." not in windows.parts and "\0" not in relative
+        if not is_plain or self._links_out(relative):
+            raise FormatError(
+                f"{self}: the path {relative!r} leads out of the folder, so it is not followed. "
+                "Put the file itself, not a link, in the folder."
+            )
+        return self.child(str(PurePosixPath(relative)))
+
+    def _links_out(self, relative: str) -> bool:
+        return False
 
     def read_json(self) -> Any:
         file = self.open()
@@ -91,8 +100,18 @@ class LocalLocation(Location):
     def local_path(self) -> Path:
         return self.path
 
-    def _join(self, relative: str) -> "LocalLocation":
+    def child(self, relative: str) -> "LocalLocation":
         return LocalLocation(self.path / relative)
+
+    def _links_out(self, relative: str) -> bool:
+        steps = accumulate(PurePosixPath(relative).parts, os.path.join, initial=str(self.path))
+        if not any(map(os.path.islink, islice(steps, 1, None))):
+            return False
+        folder, target = Path(os.path.realpath(self.path)), Path(os.path.realpath(self.path / relative))
+        # A snapshot in the hub's cache is all links: to its repository's blobs, or to those of the whole cache.
+        repositories = [above.parent for above in folder.parents if above.name == "snapshots"]
+        blobs = [root / "blobs" for repository in repositories for root in (repository, repository.parent)]
+        return not any(map(target.is_relative_to, [folder, *blobs]))
 
     def __str__(self) -> str:
         return str(self.path)

@@ -50,7 +50,7 @@ class RemoteLocation(Location):
             self, path=posixpath.dirname(self.path.rstrip("/")), label=self.label.rstrip("/").rpartition("/")[0]
         )
 
-    def _join(self, relative: str) -> "RemoteLocation":
+    def child(self, relative: str) -> "RemoteLocation":
         return replace(self, path=posixpath.join(self.path, relative), label=posixpath.join(self.label, relative))
 
     def info(self) -> dict[str, Any]:
@@ -100,7 +100,7 @@ class RemoteLocation(Location):
         if self.is_folder():
             target.mkdir()
             for name in self.names():
-                self._join(name)._copy_to(target / Path(name).name)
+                self.child(name)._copy_to(target / Path(name).name)
         else:
             stores.attempt("download", self.label, lambda: self.system.get_file(self.path, str(target)))
 
@@ -110,7 +110,7 @@ class RemoteLocation(Location):
         if _WHOLE_UPLOADS.intersection([protocols] if isinstance(protocols, str) else protocols):
             stores.attempt("write", self.label, lambda: self.system.put_file(str(source), self.path))
             return
-        draft = self.parent._join(f".{self.name}.upload").path
+        draft = self.parent.child(f".{self.name}.upload").path
         stores.attempt("write", self.label, lambda: self.system.makedirs(self.parent.path, exist_ok=True))
         stores.attempt("write", self.label, lambda: self.system.put_file(str(source), draft))
         stores.attempt("write", self.label, lambda: self.system.mv(draft, self.path))
@@ -138,7 +138,7 @@ class WebLocation(RemoteLocation):
         folder = re.sub(r"(://[^/]*(?:/.*)?)/[^/]+/*$", r"\1/", url)
         return replace(self, path=folder + query, label=stores.without_secrets(folder))
 
-    def _join(self, relative: str) -> "RemoteLocation":
+    def child(self, relative: str) -> "RemoteLocation":
         url, query = self._parts
         return replace(
             self, path=posixpath.join(url, quote(relative)) + query, label=posixpath.join(self.label, relative)

@@ -66,7 +66,7 @@ class Upload:
             self._journal.delete()
 
     def _beside(self, name: str) -> RemoteLocation:
-        return self._target if name == self._target.name else self._target.parent._join(Path(name).name)
+        return self._target if name == self._target.name else self._target.parent.child(Path(name).name)
 
     def _read_journal(self) -> Any:
         try:

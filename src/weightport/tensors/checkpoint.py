@@ -125,11 +125,12 @@ class Checkpoint(Mapping[str, Tensor]):
         """The `config.json` beside the source, or None."""
         if self.folder is None:
             return None
+        config = self.folder.child("config.json")
         try:
-            present = (self.folder / "config.json").is_file()
+            present = config.is_file()
         except StorageError:  # An address that is signed for one file opens no other.
             return None
-        return (self.folder / "config.json").read_json() if present else None
+        return config.read_json() if present else None
 
     def close(self) -> None:
         for close in self.closers:

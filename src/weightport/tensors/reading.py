@@ -98,7 +98,7 @@ def run_reads(tasks: Sequence[Task], tensors: Sequence[Tensor]) -> None:
     checksums: set[Checksum] = set()
     for source in stored_sources(tensors):
         files.add(source.file)
-        if source.checksum is not None and source.size:
+        if source.checksum is not None and source.checksum.is_observed:
             checksums.add(source.checksum)
     if remaining := [task for checksum in checksums for task in checksum.remaining()]:
         run_tasks(remaining)

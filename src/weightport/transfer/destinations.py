@@ -34,7 +34,7 @@ def resolve(
                 f"{location}: {format} is written as a single file; only safetensors has folders and shards."
             )
     elif is_folder or not os.path.splitext(location.name)[1]:
-        return Destination(location / "model.safetensors", format, shard_bytes or _FOLDER_SHARD_BYTES)
+        return Destination(location.child("model.safetensors"), format, shard_bytes or _FOLDER_SHARD_BYTES)
     return Destination(location, format, shard_bytes)
 
 

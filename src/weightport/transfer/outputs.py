@@ -48,7 +48,7 @@ def write(
     with _staging(destination, key) as draft:
         old = _old_output(destination)
         if old and not overwrite:
-            raise StorageError(f"{target.parent / old[0]} exists. To replace it, pass overwrite=True (--force).")
+            raise StorageError(f"{target.parent.child(old[0])} exists. To replace it, pass overwrite=True (--force).")
         finished = draft.finished()
         names = [target.name]
         if len(parts) > 1:
@@ -119,7 +119,8 @@ def _old_output(destination: Destination) -> list[str]:
     """The files of the output that is there now, the index first. Other files in the folder are not ours."""
     target = destination.file
     names = [target.name] * target.is_file()
-    if destination.format != "safetensors" or not (index := target.parent / f"{target.name}{INDEX_SUFFIX}").is_file():
+    index = target.parent.child(target.name + INDEX_SUFFIX)
+    if destination.format != "safetensors" or not index.is_file():
         return names
     with contextlib.suppress(FormatError):  # A damaged index names nothing.
         names += [name for name in weight_map(index).values() if _is_shard_name(name, target.name)]
