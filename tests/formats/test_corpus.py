@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import fsspec
 import pytest
 
 import weightport as wp
@@ -92,3 +93,16 @@ print(*{"torch", "jax", "flax", "orbax", "mlx", "keras", "tensorflow", "haiku", 
     paths = [corpus / entry["path"] for entry in ENTRIES if entry["tensors"]]
     done = subprocess.run([sys.executable, "-c", script, *paths], capture_output=True, text=True)
     assert (done.returncode, done.stdout.strip()) == (0, ""), done.stderr
+
+
+@pytest.mark.parametrize(
+    "entry", {entry.get("format"): entry for entry in ENTRIES}.values(), ids=lambda entry: entry["path"]
+)
+def test_each_format_reads_from_an_object_store(corpus, entry, tmp_path):
+    name = copy_of(corpus, entry, tmp_path).name
+    store = fsspec.filesystem("memory")
+    store.put(f"{tmp_path}/", "/corpus-test", recursive=True)
+    try:
+        assert contents(f"memory://corpus-test/{name}") == contents(corpus / entry["path"])
+    finally:
+        store.rm("/corpus-test", recursive=True)

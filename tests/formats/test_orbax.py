@@ -127,6 +127,13 @@ def test_a_manager_gives_its_latest_finished_step(tmp_path, prefix):
             wp.open(unfinished)
 
 
+def test_a_step_may_be_a_link_to_another_disk(tmp_path):
+    save(tmp_path / "elsewhere", {"w": distinct(3)})
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "5").symlink_to(tmp_path / "elsewhere")
+    assert_same(wp.open(tmp_path / "run").arrays(), {"w": distinct(3)})
+
+
 def test_named_items_lead_their_names(tmp_path):
     items = {"model_1": ocp.args.StandardSave({"w": distinct(2)}), "config": ocp.args.JsonSave({"lr": 0.1})}
     with ocp.CheckpointManager(tmp_path) as manager:

@@ -11,8 +11,6 @@ from weightport.core.errors import FormatError
 from weightport.tensors.regions import Shape
 from weightport.tensors.tensor import Tensor
 
-CONVENTION_KEY = "weightport.convention"
-
 
 def check_size(shape: Shape, type: DType, size: int, where: str, name: str) -> None:
     """Refuse a tensor whose stored bytes are not as many as its shape needs."""

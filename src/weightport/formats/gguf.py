@@ -59,7 +59,7 @@ def _read_parts(part: Location, count: int, opened: ExitStack) -> tuple[dict[str
     values: dict[str, Any] = {}
     tensors: dict[str, Tensor] = {}
     for number in range(count):
-        location = part.parent / f"{match[1]}-{number + 1:05}-of-{count:05}{match[3]}"
+        location = part.parent.child(f"{match[1]}-{number + 1:05}-of-{count:05}{match[3]}")
         if not location.is_file():
             raise NotFoundError(f"{part} is one of {count} parts, but {location.name} is missing. Fetch every part.")
         file = location.open()

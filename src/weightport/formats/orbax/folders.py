@@ -26,7 +26,7 @@ _STEP = re.compile(r"(.+_)?([0-9]{1,18})")
 def sniff_folder(names: Sequence[str], folder: Location) -> bool:
     steps = _steps(names)
     if steps and not _is_marked(names):
-        return _is_step(folder / steps[0])
+        return _is_step(folder.child(steps[0]))
     return _is_step(folder)
 
 
@@ -59,26 +59,26 @@ def _steps(names: Sequence[str]) -> list[str]:
 def _is_step(folder: Location) -> bool:
     if not folder.is_folder():
         return False
-    return (folder / _STEP_METADATA).is_file() or _is_tree(folder) or any(map(_is_tree, _items(folder).values()))
+    return folder.child(_STEP_METADATA).is_file() or _is_tree(folder) or any(map(_is_tree, _items(folder).values()))
 
 
 def _is_tree(folder: Location) -> bool:
-    if (folder / METADATA).is_file() or (folder / ocdbt.MANIFEST).is_file():
+    if folder.child(METADATA).is_file() or folder.child(ocdbt.MANIFEST).is_file():
         return True
-    if not (folder / AGGREGATE).is_file():
+    if not folder.child(AGGREGATE).is_file():
         return False
     # TensorFlow has a text file of this name.
-    with closing((folder / AGGREGATE).open()) as file:
+    with closing(folder.child(AGGREGATE).open()) as file:
         return flax.sniff(bytes(file.read(0, min(file.size, 16))), file)
 
 
 def _items(folder: Location) -> dict[str, Location]:
     names = [name for name in folder.names() if not name.startswith(".") and _UNFINISHED not in name]
-    return {name: item for name in names if (item := folder / name).is_folder()}
+    return {name: item for name in names if (item := folder.child(name)).is_folder()}
 
 
 def _step_record(step: Location) -> dict[str, Any]:
-    record = (step / _STEP_METADATA).read_json() if (step / _STEP_METADATA).is_file() else {}
+    record = step.child(_STEP_METADATA).read_json() if step.child(_STEP_METADATA).is_file() else {}
     return record if isinstance(record, dict) else {}
 
 
@@ -86,13 +86,13 @@ def _is_finished(step: Location) -> bool:
     """Object stores cannot rename, so there an unfinished save has its final name, but no record of a commit."""
     if _UNFINISHED in step.name:
         return False
-    return (step / _COMMIT).is_file() or _step_record(step).get("commit_timestamp_nsecs", 0) is not None
+    return step.child(_COMMIT).is_file() or _step_record(step).get("commit_timestamp_nsecs", 0) is not None
 
 
 def _latest_finished(manager: Location, steps: Sequence[str]) -> Location:
     for name in steps:
-        if _is_finished(manager / name):
-            return manager / name
+        if _is_finished(manager.child(name)):
+            return manager.child(name)
     raise FormatError(f"{manager} holds only Orbax saves that did not finish.")
 
 
@@ -116,7 +116,7 @@ def _read_items(folder: Location, opened: ExitStack, depth: int) -> dict[str, An
     for name, item in _items(folder).items():
         if _is_tree(item):
             items[name] = read_tree(item, opened)
-        elif documents := [item / file for file in _JSON_ITEM_FILES if (item / file).is_file()]:
+        elif documents := [item.child(file) for file in _JSON_ITEM_FILES if item.child(file).is_file()]:
             items[name] = documents[0].read_json()
         elif depth > 1 and (inner := _read_items(item, opened, depth - 1)):
             items[name] = inner

@@ -52,7 +52,7 @@ def read_tree(folder: Location, opened: ExitStack) -> Any:
 class _Tree:
     def __init__(self, folder: Location, opened: ExitStack) -> None:
         self._folder, self._opened = folder, opened
-        self._metadata = self._json(METADATA, _Metadata) if (folder / METADATA).is_file() else None
+        self._metadata = self._json(METADATA, _Metadata) if folder.child(METADATA).is_file() else None
         store = Store(folder)
         opened.callback(store.close)
         opened.callback(release_streams)
@@ -65,7 +65,7 @@ class _Tree:
             return trees.unflatten((path, self._placed(leaf)) for path, leaf in self._aggregate.values())
         leaves = {self._path(leaf): leaf.value_metadata for leaf in self._metadata.tree_metadata.values()}
         if any(path[:depth] in leaves for path in leaves for depth in range(len(path))):
-            raise FormatError(f"{self._folder / METADATA} is damaged: one path is both a leaf and a branch.")
+            raise FormatError(f"{self._folder.child(METADATA)} is damaged: one path is both a leaf and a branch.")
         return trees.unflatten((path, self._value(trees.name_of(path), value)) for path, value in leaves.items())
 
     def _path(self, leaf: _Leaf) -> trees.TreePath:
@@ -93,24 +93,24 @@ class _Tree:
 
     def _entry(self, entries: dict[str, Any], name: str, file: str) -> Any:
         if name not in entries:
-            raise FormatError(f"{self._folder / file} is missing or lacks {name!r}. Copy the whole folder again.")
+            raise FormatError(f"{self._folder.child(file)} is missing or lacks {name!r}. Copy the whole folder again.")
         return entries[name]
 
     @cached_property
     def _aggregate(self) -> dict[str, tuple[trees.TreePath, Any]]:
-        file = (self._folder / AGGREGATE).open()
+        file = self._folder.child(AGGREGATE).open()
         self._opened.callback(file.close)
         return trees.flatten(TreeUnpacker(file).document(), where=file.name)
 
     @cached_property
     def _strings(self) -> dict[str, str]:
-        return self._json(_STRINGS, dict[str, str]) if (self._folder / _STRINGS).is_file() else {}
+        return self._json(_STRINGS, dict[str, str]) if self._folder.child(_STRINGS).is_file() else {}
 
     def _json(self, name: str, schema: Any) -> Any:
         try:
-            return msgspec.convert((self._folder / name).read_json(), schema)
+            return msgspec.convert(self._folder.child(name).read_json(), schema)
         except msgspec.ValidationError as error:
-            raise FormatError(f"{self._folder / name} is damaged: {error}.") from error
+            raise FormatError(f"{self._folder.child(name)} is damaged: {error}.") from error
 
 
 def _is_position(key: str | int) -> bool:

@@ -23,7 +23,7 @@ from weightport.tensors.regions import Shape
 from weightport.tensors.strided import check_shape, stored
 from weightport.tensors.tensor import Tensor
 
-_INDEX, _STATE, _VARIABLES = ".index", "checkpoint", "variables"
+_INDEX, _STATE, _SAVED_MODEL_INDEX = ".index", "checkpoint", "variables/variables.index"
 _DATA = re.compile(r"(.*)\.data-\d{5}-of-\d{5}")
 _LATEST = re.compile(rb'^model_checkpoint_path:\s*"(?:.*[/\\])?(.*)"', re.MULTILINE)
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -59,7 +59,7 @@ def sniff(head: bytes, file: File) -> bool:
 
 
 def sniff_folder(names: Sequence[str], folder: Location) -> bool:
-    return bool(_prefixes(names)) or (_VARIABLES in names and (folder / _VARIABLES / f"variables{_INDEX}").is_file())
+    return bool(_prefixes(names)) or ("variables" in names and folder.child(_SAVED_MODEL_INDEX).is_file())
 
 
 def _prefixes(names: Sequence[str]) -> list[str]:
@@ -79,14 +79,14 @@ def _choose_index(folder: Location) -> Location:
     """A SavedModel's variables, the checkpoint that the file `checkpoint` calls the latest, or the only one."""
     prefixes = _prefixes(folder.names())
     if not prefixes:
-        return folder / _VARIABLES / f"variables{_INDEX}"
-    if len(prefixes) > 1 and (folder / _STATE).is_file():
-        with closing((folder / _STATE).open()) as file:
+        return folder.child(_SAVED_MODEL_INDEX)
+    if len(prefixes) > 1 and folder.child(_STATE).is_file():
+        with closing(folder.child(_STATE).open()) as file:
             latest = _LATEST.search(file.read(0, min(file.size, 1 << 16)))
         prefixes = [prefix for prefix in prefixes if latest and prefix.encode() == latest[1]] or prefixes
     if len(prefixes) > 1:
         raise FormatError(f"{folder} holds several TensorFlow checkpoints: {', '.join(prefixes[:10])}. Name one.")
-    return folder / (prefixes[0] + _INDEX)
+    return folder.child(prefixes[0] + _INDEX)
 
 
 def read(file: File, request: Request) -> Checkpoint:
@@ -166,9 +166,9 @@ class _Data:
     def _file(self, shard: int) -> File:
         if shard not in self._files:
             name = f"{self._index.name.rpartition('.')[0]}.data-{shard:05}-of-{self._count:05}"
-            if not (self._index.parent / name).is_file():
+            if not self._index.parent.child(name).is_file():
                 raise NotFoundError(f"{self._index} keeps its tensors in {name}, which is not beside it. Fetch it too.")
-            self._files[shard] = (self._index.parent / name).open()
+            self._files[shard] = self._index.parent.child(name).open()
             self._opened.callback(self._files[shard].close)
         return self._files[shard]
 
