@@ -162,6 +162,7 @@ def _write_yaml(config: dict[Any, Any]) -> str:
 
     yaml = YAML(typ="safe", pure=True)
     yaml.default_flow_style = False
+    yaml.width = MAX_CONFIG_BYTES  # A folded key cannot be read back.
     yaml.allow_unicode = False  # Unescaped, some characters are read back as line breaks.
     yaml.representer.sort_base_mapping_type_on_output = False
     yaml.dump(config, text := io.StringIO())

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
+from weightport.core.collection import collector_paused
 from weightport.core.configs import plain_config
 from weightport.core.errors import ConfigError, NotFoundError, StorageError
 from weightport.storage.addresses import Address, locate
@@ -68,6 +69,7 @@ class CheckpointManager:
         self._snapshots = Snapshots()
         self._pending: _Background | None = None
 
+    @collector_paused()
     def save(
         self,
         step: int,
@@ -98,6 +100,7 @@ class CheckpointManager:
         else:
             save()
 
+    @collector_paused()
     def restore(
         self,
         step: int | None = None,

@@ -8,6 +8,7 @@ from typing import Any
 from weightport.core import trees
 from weightport.frameworks import Template
 from weightport.tensors.checkpoint import Checkpoint
+from weightport.tensors.extras import Extras
 from weightport.training.objects import joined
 from weightport.training.records import Record
 from weightport.transfer.convert import prepare
@@ -30,9 +31,7 @@ class Saved:
         part = below(state, subtree)
         if (plan := prepare(part, recipe=recipe, params=params).plan) is not None:
             plan.require_accepted()
-            # New names have no true paths, so the tree has a level for each of their segments.
-            paths = part.paths if plan.checkpoint.keys() == part.keys() else None
-            part = replace(part, tensors=plan.checkpoint.tensors, paths=paths)
+            part = _with_untaken_extras(plan, part)
         kinds = {inner: kind for name, kind in record.kinds.items() if (inner := within(name, subtree)) is not None}
         local = frozenset(inner for name in record.local if (inner := within(name, subtree)) is not None)
         return cls(part, kinds, local, subtree, recipe is not None)
@@ -44,6 +43,15 @@ class Saved:
             joined(name, inner): leaf for name in extras for inner, (_, leaf) in trees.flatten(extras[name]).items()
         }
         return {**self.checkpoint.tensors, **values}
+
+
+def _with_untaken_extras(plan: Any, source: Checkpoint) -> Checkpoint:
+    """A recipe's output, and the counters and settings that its rules pass over."""
+    made = plan.checkpoint
+    taken = {origin for name in made.extras for origin in plan.sources.get(name, ())}
+    extras = {name: value for name, value in source.extras.items() if name not in taken and name not in made}
+    paths = source.paths and made.paths and {**source.paths, **made.paths}
+    return replace(made, extras=Extras(extras | made.extras), paths=paths)
 
 
 def within(name: str, prefix: str) -> str | None:

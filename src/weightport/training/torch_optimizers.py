@@ -42,7 +42,7 @@ class TorchOptimizer(Holder):
         like = blanked({key: part for key, part in saved.items() if key != "state"}, lambda _: "torch")
 
         def close(filled: Any) -> Any:
-            ordered = [{**group, "params": keys} for group, keys in zip(_listed(filled), groups, strict=True)]
+            ordered = [{**group, "params": keys} for group, keys in zip(filled["param_groups"], groups, strict=True)]
             value.load_state_dict({**filled, "param_groups": ordered})
             for key in state.keys() & parameters.keys():
                 _undo_conversions(parameters[key], value.state[parameters[key]], filled["state"][key])
@@ -61,14 +61,9 @@ def _names(parameters: list[Any], place: Place) -> list[Any]:
     return [known[id(each)] for each in parameters] if all(id(each) in known for each in parameters) else []
 
 
-def _listed(tree: Any) -> list[Any]:
-    groups = tree["param_groups"]
-    return list(groups.values() if isinstance(groups, dict) else groups)
-
-
 def _keys_by_group(optimizer: Any, saved: Any, place: Place) -> list[list[Any]]:
     """For each parameter, the key of its saved state: its name where both sides know it, else by position."""
-    before = [group["params"] for group in _listed(saved)]
+    before = [group["params"] for group in saved["param_groups"]]
     sizes = [len(group["params"]) for group in optimizer.param_groups]
     if sizes != (saved_sizes := list(map(len, before))):
         raise LoadError(f"{place.name!r} has parameter groups of the sizes {sizes}, but was saved with {saved_sizes}.")

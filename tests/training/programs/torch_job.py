@@ -32,7 +32,7 @@ def whole(state):
     """Every parameter and moment, gathered by torch itself."""
     parameters = list(state["model"].parameters())
     tensors = parameters + [moment for each in parameters for moment in state["optimizer"].state[each].values()]
-    return [(tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach() for tensor in tensors]
+    return [(tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().clone() for tensor in tensors]
 
 
 def assert_equal(first, second):
