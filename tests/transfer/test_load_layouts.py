@@ -107,7 +107,7 @@ def test_a_square_transposed_convolution_follows_the_live_layer_or_the_option(tm
 
     module = linen.ConvTranspose(3, (3, 3), **settings)
     like = jax.eval_shape(module.init, KEY, IMAGES)
-    with pytest.raises(wp.LoadError, match="fits as conv_transpose or conv_transpose_kernel.*layers="):
+    with pytest.raises(wp.LoadError, match=r"fits as conv_transpose or conv_transpose_kernel.*layers="):
         wp.load(reference, into=like)
     form = "conv_transpose" if transpose_kernel else "conv_transpose_kernel"
     assert_close(module.apply(wp.load(reference, into=like, layers={"*": form})[0], IMAGES), on_images(reference))

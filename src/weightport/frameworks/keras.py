@@ -2,12 +2,12 @@
 
 import copy
 import re
-import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import keras
+from keras.src.ops.node import Node as GraphNode
 from keras.src.saving import saving_lib
 from keras.src.utils.naming import to_snake_case
 
@@ -19,7 +19,6 @@ _REGISTERS = re.compile(
     r"_(layers|metrics|(non_)?trainable_variables|seed_generators|functional|operations.*|nodes.*|(in|out)bound_nodes"
     r"|(in|out)puts.*|losses.*|torch_params|modules|parameters|buffers|tracker|compile_.*|jax_state.*)|optimizer"
 )
-_TRAINING_TOOLS = (keras.Optimizer, keras.Metric, keras.Loss)
 
 
 class KerasLayers(Container):
@@ -46,23 +45,33 @@ class KerasLayers(Container):
         return container
 
     def copy(self, container: Any) -> Any:
-        # Keras objects copy themselves through a file, which needs their classes registered. Twins made first do not.
-        layers = container._flatten_layers()
-        layers += [layer._functional for layer in layers if getattr(layer, "_functional", None)]
-        layers += [operation for layer in layers for operation in getattr(layer, "_operations", ())]
-        originals = {id(layer): layer for layer in layers}
-        twins = {key: object.__new__(type(layer)) for key, layer in originals.items()}
-        attributes = (value for layer in layers for value in (*vars(layer).values(), *getattr(layer, "_metrics", ())))
-        shared = [*sys.modules.values(), *(value for value in attributes if isinstance(value, _TRAINING_TOOLS))]
-        memo = {id(value): value for value in shared} | twins
-        for key, layer in originals.items():
-            vars(twins[key]).update(copy.deepcopy(vars(layer), memo))
-        return twins[id(container)]
+        return _twin(container, {})
 
     def other_names(self, container: Any) -> list[dict[int, str]]:
         by_name = dict(_names(container, lambda _, layer: layer.name))
         by_position = dict(_names(container, lambda position, _: f"layers.{position}"))
         return [by_name, by_position, _file_names(container)]
+
+
+def _twin(value: Any, twins: dict[int, Any]) -> Any:
+    """Copy variables and what leads to them. Keras's own copy goes through a file, and needs every class registered."""
+    if id(value) in twins:
+        return twins[id(value)]
+    if isinstance(value, keras.Variable):
+        twin = twins[id(value)] = copy.copy(value)
+        if keras.backend.backend() != "jax":  # There, assigning replaces the array.
+            twin._initialize(value.numpy())
+        return twin
+    if isinstance(value, keras.Operation | keras.random.SeedGenerator | GraphNode):
+        twin = twins[id(value)] = object.__new__(type(value))
+        vars(twin).update(_twin(vars(value), twins))
+        return twin
+    if isinstance(value, dict):
+        return {key: _twin(member, twins) for key, member in value.items()}
+    if isinstance(value, list) or type(value) is tuple:
+        members = [_twin(member, twins) for member in value]
+        return members if isinstance(value, list) else tuple(members)
+    return value
 
 
 def _is_graph(layer: Any) -> bool:

@@ -1,5 +1,6 @@
 """MLX. Its arrays can be evaluated only on the thread that made them, so workers see NumPy views alone."""
 
+import io
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ from weightport.core.dtypes import DType
 from weightport.frameworks.base import Arrays, Container, Landing, Members
 from weightport.tensors.strided import InMemory
 from weightport.tensors.tensor import Tensor
+
+_WORTH_A_FILE = 1 << 18
 
 
 class MlxModules(Container):
@@ -43,10 +46,34 @@ class MlxArrays(Arrays):
         arrays = []
 
         def allocate() -> list[np.ndarray]:
-            arrays.append(mx.contiguous(mx.zeros(tensor.shape, _dtype(tensor.type), stream=mx.cpu), stream=mx.cpu))
+            arrays.append(_empty(tensor))
             return [_host_view(arrays[0], tensor.type)]
 
         return Landing([tensor], allocate, lambda _: arrays.pop())
+
+
+class _BlankFile(io.BytesIO):
+    """An npy header, after which reads leave their buffers as they are."""
+
+    name = "blank.npy"
+
+    def readinto(self, buffer: Any) -> int:
+        super().readinto(buffer)
+        return len(buffer)
+
+
+def _empty(like: Tensor) -> Any:
+    """MLX has no uninitialized arrays, except those that it is about to load. Zeroing would double a load's time."""
+    if like.nbytes < _WORTH_A_FILE:
+        return mx.contiguous(mx.zeros(like.shape, _dtype(like.type), stream=mx.cpu), stream=mx.cpu)
+    file = _BlankFile()
+    np.lib.format.write_array_header_1_0(
+        file, {"descr": like.type.carrier.str, "fortran_order": False, "shape": like.shape}
+    )
+    file.seek(0)
+    array = mx.load(file, stream=mx.cpu).view(_dtype(like.type), stream=mx.cpu)
+    mx.eval(array)
+    return array
 
 
 def _dtype(type: DType) -> Any:

@@ -52,7 +52,7 @@ class Sharded(Tensor):
             window = [slice(bisect_left(wanted, own.start), bisect_left(wanted, own.stop)) for wanted, own in axes]
             within = tuple(_shifted(wanted[part], -own.start) for (wanted, own), part in zip(axes, window, strict=True))
             if count := prod(extents(within)):
-                tensor.read(within, out[(*window, ...)])
+                tensor.read(within, out[tuple(window)] if window else out)
                 found += count
         if found < out.size:
             raise FormatError(

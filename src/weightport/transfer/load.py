@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from weightport import frameworks
+from weightport.core.collection import collector_paused
 from weightport.core.errors import LoadError, RecipeError
 from weightport.frameworks import Template
 from weightport.frameworks.filling import apart_from
@@ -13,10 +14,13 @@ from weightport.tensors.casts import Overflow
 from weightport.tensors.checkpoint import Checkpoint
 from weightport.tensors.report import Report
 from weightport.transfer.loading import origins, renaming
-from weightport.transfer.loading.matching import Match, Patterns, match
+from weightport.transfer.loading.matching import Match, Policy, match
 from weightport.transfer.loading.supply import Supply
 
+Patterns = str | Iterable[str]
 
+
+@collector_paused()
 def load(
     source: Any,
     into: Any,
@@ -55,7 +59,8 @@ def load(
     """
     origins.check_options(convention, layers or {})
     template = _template(into)
-    allow_missing, allow_unused = (_listed(allowed) if strict else ["*"] for allowed in (allow_missing, allow_unused))
+    allowed = (_listed(allow_missing), _listed(allow_unused)) if strict else (["*"], ["*"])
+    policy = Policy(*allowed, dtype, overflow)
     with borrow(source, **options) as opened:
         whole = replace(opened, tensors={**opened.tensors, **apart_from(template, opened)})
         checkpoint, plan = whole.subtree(subtree), None
@@ -63,7 +68,7 @@ def load(
             from weightport.recipes import as_recipe
 
             chosen = as_recipe(recipe).inverse() if inverse else as_recipe(recipe)
-            plan = chosen.plan(checkpoint, params=params, config=config, overflow=overflow, allow_unused=allow_unused)
+            plan = chosen.plan(checkpoint, params=params, config=config, overflow=overflow, allow_unused=allowed[1])
             if not accept_guesses:
                 plan.require_accepted()
         elif inverse or params:
@@ -71,9 +76,10 @@ def load(
         supply = Supply.of(checkpoint) if plan is None else Supply.of_plan(plan)
         supply = renaming.strip(supply.with_layers_of(whole), template, _listed(strip))
         supply = _adapted(supply, origins.Target(template, layers or {}), convention)
-        return _write(match(supply, template, allow_missing, allow_unused, dtype, overflow), template, device)
+        return _write(match(supply, template, policy), template, device)
 
 
+@collector_paused()
 def load_into(
     checkpoint: Checkpoint,
     template: Template,
@@ -83,7 +89,8 @@ def load_into(
     dtype: Any = None,
 ) -> tuple[Any, Report]:
     """`load` for a checkpoint that has the template's own names and layouts."""
-    return _write(match(Supply.of(checkpoint), template, allow_missing, allow_unused, dtype, "error"), template, None)
+    policy = Policy(_listed(allow_missing), _listed(allow_unused), dtype)
+    return _write(match(Supply.of(checkpoint), template, policy), template, None)
 
 
 def _template(model: Any) -> Template:

@@ -1,7 +1,7 @@
 """Pairs a supply with a model's slots, and refuses what does not pair."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import translate
 from typing import Any
@@ -9,24 +9,21 @@ from typing import Any
 import numpy as np
 
 from weightport.core import trees
-from weightport.core.dtypes import DTYPES
 from weightport.core.errors import LoadError
 from weightport.frameworks import Slot, Template
 from weightport.frameworks.conventions.layers import RANDOM_STATE
 from weightport.tensors import reading
 from weightport.tensors.casts import Overflow, cast, cast_weights
-from weightport.tensors.derived import Elementwise, zeros
+from weightport.tensors.derived import zeros
+from weightport.tensors.regions import Region
 from weightport.tensors.report import Report
 from weightport.tensors.tensor import Tensor
 from weightport.transfer.loading.complaints import complaint
 from weightport.transfer.loading.supply import Supply
 
-Patterns = str | Iterable[str]
 
-
-def matcher(patterns: Patterns) -> Callable[[str], object]:
-    listed = [patterns] if isinstance(patterns, str) else patterns
-    return re.compile("|".join(map(translate, listed)) or "(?!)").match
+def matcher(patterns: Sequence[str]) -> Callable[[str], object]:
+    return re.compile("|".join(map(translate, patterns)) or "(?!)").match
 
 
 @dataclass(frozen=True)
@@ -39,47 +36,68 @@ class Match:
     report: Report
 
 
-def match(
-    supply: Supply, template: Template, allow_missing: Patterns, allow_unused: Patterns, dtype: Any, overflow: Overflow
-) -> Match:
+@dataclass(frozen=True)
+class Policy:
+    """What a load tolerates, and which dtypes it ends with."""
+
+    allow_missing: Sequence[str] = ()
+    allow_unused: Sequence[str] = ()
+    dtype: Any = None
+    overflow: Overflow = "error"
+
+
+def match(supply: Supply, template: Template, policy: Policy) -> Match:
     slots, given = template.slots, supply.tensors
-    ties = template.ties()
-    filled = [tie for tie in ties if any(slot.name in given for slot in tie)]
-    absent = [slot for tie in ties if not any(slot.name in given for slot in tie) for slot in tie]
+    filled = [tie for tie in template.ties() if any(slot.name in given for slot in tie)]
+    covered = {slot.name for tie in filled for slot in tie}
+    absent = [slot for name, slot in slots.items() if name not in covered]
     numbers = _numbers(given, template)
     spare = [name for name in given if name not in slots and name not in numbers]
-    seeds = {name for name in spare if supply.layers.get(name) == RANDOM_STATE}
-    spare = [name for name in spare if name not in seeds]
+    # Dropout streams are neither required nor in the way.
+    streams = {name for name in spare if supply.layers.get(name) == RANDOM_STATE}
+    spare = [name for name in spare if name not in streams]
     missing = [slot.name for slot in absent if not slot.is_random_state] + template.unstored()
-
-    may_miss, may_leave = matcher(allow_missing), matcher(allow_unused)
-    refused_missing = [name for name in missing if not (may_miss(name) or supply.leaves(name))]
-    refused_spare = [name for name in spare if not any(map(may_leave, (name, *supply.sources([name]))))]
-    refused_spare += [name for name in supply.unused if not may_leave(name)]
-    misshapen = [name for name, tensor in given.items() if name in slots and tensor.shape != slots[name].shape]
     if not filled and (slots or given or not template.values):
         raise LoadError(complaint(supply, template, missing, spare, [], matched_nothing=True))
-    if refused_missing or refused_spare or misshapen:
-        raise LoadError(complaint(supply, template, refused_missing, refused_spare, misshapen))
+    _refuse_misfits(supply, template, missing, spare, policy)
 
-    tensors = _cast({name: tensor for name, tensor in given.items() if name in slots}, slots, dtype, overflow)
+    tensors = _cast({name: tensor for name, tensor in given.items() if name in slots}, slots, policy)
+    members = {_agreed_member(tie, given, tensors, supply.origin): tie for tie in filled}
+    seeds = {slot.name: zeros(slot.shape, slot.type) for slot in absent if slot.is_random_state and slot.is_abstract}
+    report = _report(supply, members, tensors)
+    report.missing.extend(missing)
+    report.initialized.extend(seeds)
+    report.unused.extend(supply.sources(spare))
+    report.dropped.extend(supply.sources(name for name in given if name in streams))
+    return Match(tensors | seeds, _extras(supply, template) | numbers, report)
+
+
+def _refuse_misfits(
+    supply: Supply, template: Template, missing: Sequence[str], spare: Sequence[str], policy: Policy
+) -> None:
+    may_miss, may_leave = matcher(policy.allow_missing), matcher(policy.allow_unused)
+    missing = [name for name in missing if not (may_miss(name) or (supply.plan and supply.plan.leaves(name)))]
+    unused = [name for name in spare if not any(map(may_leave, (name, *supply.sources([name]))))]
+    unused += [name for name in supply.unused if not may_leave(name)]
+    slots = template.slots
+    misshapen = [name for name, tensor in supply.tensors.items() if name in slots and tensor.shape != slots[name].shape]
+    if missing or unused or misshapen:
+        raise LoadError(complaint(supply, template, missing, unused, misshapen))
+
+
+def _report(supply: Supply, members: Mapping[str, Sequence[Slot]], final: Mapping[str, Tensor]) -> Report:
+    """`members` has each tie under the name of the tensor that fills it."""
+    plan, size = supply.plan, sum(final[name].nbytes for name in members)
     report = Report(
-        missing=missing,
-        unused=[*supply.unused, *supply.sources(spare)],
-        dropped=[*supply.dropped, *supply.sources(seeds)],
+        unused=[*supply.unused], dropped=[*supply.dropped], nbytes=size, lossy=[*plan.lossy] if plan else []
     )
-    size = 0
-    for tie in filled:
-        name = _agreed_member(tie, given, tensors, supply.origin)
+    cast_by_recipe = set(plan.report.cast if plan else ())
+    for name, tie in members.items():
         names = [slot.name for slot in tie]
-        (report.loaded if supply.ancestry.get(name, True) else report.initialized).extend(names)
-        report.cast.extend(names if tensors[name].type != given[name].type else ())
-        size += tensors[name].nbytes
-    for slot in absent:
-        if slot.is_random_state and slot.is_abstract:
-            tensors[slot.name] = zeros(slot.shape, slot.type)
-            report.initialized.append(slot.name)
-    return Match(tensors, _extras(supply, template) | numbers, Report(**vars(report) | {"nbytes": size}))
+        (report.loaded if supply.ancestry.get(name, [name]) else report.initialized).extend(names)
+        if final[name].type != supply.tensors[name].type or name in cast_by_recipe:
+            report.cast.extend(names)
+    return report
 
 
 def _numbers(given: Mapping[str, Tensor], template: Template) -> dict[str, Any]:
@@ -94,13 +112,14 @@ def _extras(supply: Supply, template: Template) -> dict[str, Any]:
     return {name: stored[name][1] for name in names if name in stored}
 
 
-def _cast(given: Mapping[str, Tensor], slots: Mapping[str, Slot], dtype: Any, overflow: Overflow) -> dict[str, Tensor]:
-    if dtype is None:
-        types = {name: slots[name].type for name in given}
-    else:
-        chosen = given if isinstance(dtype, str) and dtype == "source" else {**given, **cast_weights(given, dtype)}
-        types = {name: tensor.type for name, tensor in chosen.items()}
-    return {name: cast(given[name], slots[name].held_type(type), name, overflow) for name, type in types.items()}
+def _cast(given: Mapping[str, Tensor], slots: Mapping[str, Slot], policy: Policy) -> dict[str, Tensor]:
+    typed: Mapping[str, Slot | Tensor] = slots
+    if isinstance(policy.dtype, str) and policy.dtype == "source":
+        typed = given
+    elif policy.dtype is not None:
+        typed = {**given, **cast_weights(given, policy.dtype)}
+    types = {name: slots[name].held_type(typed[name].type) for name in given}
+    return {name: cast(tensor, types[name], name, policy.overflow) for name, tensor in given.items()}
 
 
 def _agreed_member(tie: Sequence[Slot], given: Mapping[str, Tensor], final: Mapping[str, Tensor], origin: str) -> str:
@@ -117,9 +136,10 @@ def _agreed_member(tie: Sequence[Slot], given: Mapping[str, Tensor], final: Mapp
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:
-    def differ(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return (a != b) & ((a == a) | (b == b))  # NaN equals NaN here.
+    verdicts: list[bool] = []
 
-    found: list[bool] = []
-    reading.scan([Elementwise(differ, [first, second], DTYPES["bool"])], lambda *block: found.append(block[-1].any()))
-    return not any(found)
+    def compare(index: int, region: Region, ours: np.ndarray, theirs: np.ndarray) -> None:
+        verdicts.append(np.array_equal(ours, theirs) or np.array_equal(ours, theirs, equal_nan=True))
+
+    reading.scan([first], compare, [second])
+    return all(verdicts)

@@ -1,6 +1,6 @@
 """What a source has to offer a model."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -28,8 +28,7 @@ class Supply:
     unused: Sequence[str] = ()
     """Names in the source for which no place was found."""
     dropped: Sequence[str] = ()
-    leaves: Callable[[str], bool] = lambda name: False
-    """Whether a slot is meant to keep its own value."""
+    plan: "Plan | None" = None
     advice: str = ""
     """What might help if the tensors do not fit."""
 
@@ -40,7 +39,7 @@ class Supply:
     @classmethod
     def of_plan(cls, plan: "Plan") -> "Supply":
         result, report = plan.checkpoint, plan.report
-        return cls(result, result.tensors, {}, plan.sources, report.unused, report.dropped, plan.leaves)
+        return cls(result, result.tensors, {}, plan.sources, report.unused, report.dropped, plan)
 
     @property
     def origin(self) -> str:
