@@ -38,6 +38,7 @@ def attention(p, x, mask):
     return (heads + p["output"]["bias"][:, None]).sum(1)
 
 
+@jax.jit
 def encode(p, ids, types, mask):
     x = p["word_embeddings"]["embedding"][ids] + p["type_embeddings"]["embedding"][types]
     x = layer_norm(p["embeddings_layer_norm"], x + p["position_embeddings"]["embedding"][:, : ids.shape[1]])
@@ -49,11 +50,13 @@ def encode(p, ids, types, mask):
     return x
 
 
+@jax.jit
 def classify(params, x):
     pooled = jnp.tanh(dense(params["bert"]["pooler"], x[:, 0]))
     return pooled @ params["classification"]["kernel"].T + params["classification"]["bias"]
 
 
+@jax.jit
 def predict_tokens(params, x):
     x = layer_norm(params["predictions_transform_layernorm"], gelu(dense(params["predictions_transform_dense"], x)))
     return x @ params["bert"]["word_embeddings"]["embedding"].T + params["predictions_output"]["bias"]

@@ -1,7 +1,8 @@
-"""Applying one stage of a recipe to named tensors, forwards or backwards."""
+"""Applying one stage of a recipe to named tensors."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from weightport.core.errors import RecipeError
 from weightport.core.limits import MAX_TENSORS
@@ -12,13 +13,16 @@ from weightport.recipes.messages import citing
 from weightport.recipes.ops.checked import agreed
 from weightport.recipes.ops.fresh import Extra
 from weightport.recipes.params import Params
-from weightport.recipes.record import KEPT, Edit, Memo, Table, Undo
-from weightport.recipes.renaming import restored
+from weightport.recipes.record import KEPT, Memo
 from weightport.recipes.rules import Rule
+from weightport.recipes.spec import listed
 from weightport.recipes.stages import Stage
 from weightport.recipes.templates import MAX_NAME_LENGTH, Template
 from weightport.tensors.casts import Overflow
 from weightport.tensors.tensor import Tensor
+
+ParamsFor = Callable[[Mapping[str, Tensor]], Params]
+Matches = list[tuple[BoundRule, list[Context]]]
 
 _KEPT = Memo()
 
@@ -29,56 +33,32 @@ class Made:
 
     tensor: Tensor
     sources: tuple[str, ...]
-    rule: Rule | None = None
-    memo: Memo = field(default_factory=lambda: _KEPT)
+    rule: Rule | None
+    memo: Memo
 
 
 class Application:
     """One stage at work on one source. `run` fills `made`, `dropped`, `unused` and `left`."""
 
-    def __init__(
-        self,
-        stage: Stage,
-        source: Mapping[str, Tensor],
-        params: Callable[[Mapping[str, Tensor]], Params],
-        overflow: Overflow,
-        undo: Undo | None,
-    ) -> None:
-        self.stage, self._undo = stage, undo
+    def __init__(self, stage: Stage, source: Mapping[str, Tensor], params: ParamsFor, overflow: Overflow) -> None:
+        self.stage = stage
         self.made: dict[str, Made] = {}
         self.dropped: list[str] = []
         self.unused: list[str] = []
         self.left: list[Template] = []
-        self._edits: dict[str, list[Edit]] = {}
+        self._tensors, self._waiting = dict(source), set(source)
+        self._memos: Mapping[str, Memo] = {}
         self._twins: dict[str, str] = {}
         self._losing: set[int] = set()
-        self._old_names: dict[str, str] = {}
-        self._tensors = self._renamed(source)
-        self._waiting = set(self._tensors)
         with citing(stage.document.origin):
+            if len(longest := max(source, key=len, default="")) > MAX_NAME_LENGTH:
+                raise RecipeError(f"the name {longest[:60]!r}... has more than {MAX_NAME_LENGTH:,} characters.")
             self.environment = Environment(params(self._tensors), self._tensors, overflow)
-        recalled = ((name, undo.memos.get(name)) for name in self._tensors) if undo else ()
-        self._memos = {name: memo for name, memo in recalled if memo is not None}
-
-    def _renamed(self, source: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        where = self.stage.document.origin
-        if len(longest := max(source, key=len, default="")) > MAX_NAME_LENGTH:
-            raise RecipeError(f"{where}: the name {longest[:60]!r}... has more than {MAX_NAME_LENGTH:,} characters.")
-        renaming = self.stage.renaming
-        if self.stage.inverted or not renaming:
-            return dict(source)
-        with citing(where):
-            for old in source:
-                new, self._edits[new] = renaming.apply(old)
-                if self._old_names.setdefault(new, old) != old:
-                    raise RecipeError(
-                        f"`strip` and `replace` turn both {self._old_names[new]!r} and {old!r} into {new!r}."
-                    )
-        return {new: source[old] for new, old in self._old_names.items()}
 
     def run(self, origin: str, may_leave: Callable[[str], bool]) -> None:
         matches, idle = self._match()
         self._settle_rest(origin, may_leave, idle)
+        self._check_uniform(matches)
         for bound, contexts in matches:
             if bound.rule.same_as:
                 with citing(bound.rule.where):
@@ -86,11 +66,9 @@ class Application:
         for bound, contexts in matches:
             with citing(bound.rule.where):
                 self._apply(bound, contexts)
-        if self.stage.inverted:
-            self._restore()
         self._put_in_order()
 
-    def _match(self) -> tuple[list[tuple[BoundRule, list[Context]]], list[BoundRule]]:
+    def _match(self) -> tuple[Matches, list[BoundRule]]:
         """Each active rule with the tensors that it takes, and the rules that should have taken some."""
         names = Names(self._tensors)
         matches, idle = [], []
@@ -102,13 +80,18 @@ class Application:
                 if rule.action == "leave":
                     self.left += [template for member in bound.templates(rule.source) for template in member]
                     continue
-                contexts = bound.find(names, self._tensors if rule.action == "read" else self._waiting)
-            if rule.action != "read":
-                self._waiting.difference_update(name for context in contexts for (name,) in context.sources)
+                contexts = self._find(bound, names)
             matches.append((bound, contexts))
             if not contexts and not bound.is_optional:
                 idle.append(bound)
         return matches, idle
+
+    def _find(self, bound: BoundRule, names: Names) -> list[Context]:
+        if bound.rule.action == "read":
+            return bound.find(names, self._tensors)
+        contexts = bound.find(names, self._waiting)
+        self._waiting.difference_update([name for context in contexts for (name,) in context.sources])
+        return contexts
 
     def _settle_rest(self, origin: str, may_leave: Callable[[str], bool], idle: list[BoundRule]) -> None:
         """Deal with what no rule took, and report it together with the rules that took nothing."""
@@ -116,31 +99,43 @@ class Application:
         stray: list[str] = []
         for name in filter(self._waiting.__contains__, self._tensors) if self._waiting else ():
             if otherwise == "keep":
-                self.made[name] = Made(self._tensors[name], (name,))
+                self.made[name] = Made(self._tensors[name], (name,), None, _KEPT)
             elif otherwise == "drop" and not self.stage.inverted:
                 self._drop([name], KEPT)
             elif not isinstance(self._tensors[name], Extra):
-                (self.unused if may_leave(name) or may_leave(self._old_names.get(name, name)) else stray).append(name)
+                (self.unused if may_leave(name) else stray).append(name)
         problems = [self._idle(bound, origin) for bound in idle[:5]]
         if idle[5:]:
             problems.append(f"{len(idle) - 5} more rules match nothing. Is this the right recipe for the source?")
         if stray:
             problems.append(
                 f"{self.stage.document.origin}: no rule takes {len(stray):,} of the tensors in {origin}:\n"
-                f"{listing(stray)}\nAdd a rule or a `drop` for them, or leave them out with allow_unused."
+                f"{listing(stray)}\nAdd a rule or a `drop` for them."
             )
         if problems:
             raise RecipeError("\n".join(problems))
 
     def _idle(self, bound: BoundRule, origin: str) -> str:
         rule = bound.rule
-        near = closest(rule.source.text, self._waiting or self._tensors)
+        if not rule.when and bound.precisions(Names(self._tensors)):
+            return f"{rule.where}: {rule.source.text!r} matches nothing that earlier rules have left. Move it up."
+        spellings = re.split(r" \| |, ", rule.source.text)[:4]
+        near = next(filter(None, (closest(text, sorted(self._waiting) or self._tensors) for text in spellings)), None)
         conditions = f" where {' and '.join(condition.text for condition in rule.when)}" if rule.when else ""
         hint = f" The nearest name is {near!r}." if near else ""
         return (
             f"{rule.where}: {rule.source.text!r} matches nothing in {origin}{conditions}.{hint} "
             "Correct the rule, or mark it `optional: true`."
         )
+
+    def _check_uniform(self, matches: Matches) -> None:
+        for capture in listed(self.stage.spec.uniform):
+            users = [match for match in matches if match[0].rule.target and capture in match[0].rule.source.captures]
+            indices = {context(capture) for _, contexts in users for context in contexts}
+            layers = 1 + max((index for index in indices if isinstance(index, int)), default=-1)
+            for bound, contexts in users:
+                with citing(bound.rule.where):
+                    bound.check_uniform(contexts, capture, layers)
 
     def _guard_twins(self, bound: BoundRule, contexts: list[Context]) -> None:
         """Have the tensor that stays check, as it is read, that the dropped one was its copy."""
@@ -187,44 +182,9 @@ class Application:
             how = other.rule.where if other.rule else "kept as it is"
             raise RecipeError(f"both {first} ({how}) and {second} would be named {name!r}.")
 
-    def _restore(self) -> None:
-        """Bring back what the record knows: dropped copies, and names as they were before `strip` and `replace`."""
-        where, lossy = self.stage.document.origin, self.environment.lossy
-        losing = [rule for rule in self.stage.rules if rule.action == "drop"]
-        if self._undo is not None:
-            losing = [rule for rule in self.stage.rules if rule.index in self._undo.dropped]
-        for rule in losing:
-            lossy[f"{rule.where}: whatever was dropped as {rule.source.text!r} does not come back."] = None
-        if self.stage.spec.otherwise == "drop" and (self._undo is None or KEPT in self._undo.dropped):
-            lossy[f"{where}: whatever `otherwise: drop` took does not come back."] = None
-        if self._undo is None:
-            if self.stage.renaming:
-                lossy[f"{where}: the source has no record of `strip` and `replace`, so they are not undone."] = None
-            return
-        made, self.made = self.made, {}
-        made |= {name: made[twin] for name, twin in self._undo.twins.items() if twin in made}
-        with citing(where):
-            for name, one in made.items():
-                self._add(restored(name, edits) if (edits := self._undo.edits.get(name)) else name, one)
-
     def _put_in_order(self) -> None:
-        """Follow the order of the source, so that it is read from front to back, and use its own names."""
+        """Follow the order of the source, so that it is read from front to back. New tensors come last."""
         positions = {name: position for position, name in enumerate(self._tensors)}
-        places = {
-            name: positions[made.sources[0]] if made.sources else len(positions) for name, made in self.made.items()
-        }
-        self.made = {name: self.made[name] for name in sorted(places, key=places.__getitem__)}
-        if self._old_names:
-            self.made = {
-                name: Made(m.tensor, tuple(self._old(m.sources)), m.rule, m.memo) for name, m in self.made.items()
-            }
-            self.dropped, self.unused = self._old(self.dropped), self._old(self.unused)
-
-    def _old(self, names: Iterable[str]) -> list[str]:
-        return [self._old_names[name] for name in names]
-
-    def undo(self) -> Undo:
-        """What the inverse of this application will need."""
-        memos = Table.of({name: made.memo for name, made in self.made.items()})
-        edits = Table.of(self._edits) if any(self._edits.values()) else Table()
-        return Undo(memos, edits, self._twins, sorted(self._losing))
+        places = [positions[made.sources[0]] if made.sources else len(positions) for made in self.made.values()]
+        items = list(self.made.items())
+        self.made = dict(map(items.__getitem__, sorted(range(len(items)), key=places.__getitem__)))

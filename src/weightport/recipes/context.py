@@ -24,6 +24,9 @@ class Environment:
     lossy: dict[str, None] = field(default_factory=dict)
     """Sentences on what is lost or assumed, as an ordered set."""
 
+    def admit(self, where: str, loss: str) -> None:
+        self.lossy[f"{where}: {loss}."] = None
+
 
 @dataclass(slots=True)
 class Context:
@@ -58,10 +61,12 @@ class Context:
 
     def value(self, argument: Any) -> Any:
         """An op's argument, worked out if it is an expression."""
-        return parse_expression(argument)(self) if isinstance(argument, str) else argument
+        if not isinstance(argument, str):
+            return argument
+        return self(argument) if argument.isidentifier() else parse_expression(argument)(self)
 
     def integer(self, argument: Any) -> int:
-        return as_integer(self.value(argument), repr(argument))
+        return as_integer(self.value(argument), argument)
 
     def remember(self, note: Any) -> None:
         """Keep a small JSON value in the output's record, where the op's inverse finds it as `note`."""
@@ -73,4 +78,4 @@ class Context:
 
     def admit(self, loss: str) -> None:
         """Tell the user of something that is lost or assumed."""
-        self.environment.lossy[f"{self.where}: {loss}."] = None
+        self.environment.admit(self.where, loss)

@@ -12,11 +12,12 @@ import msgspec
 from weightport.core.errors import RecipeError
 from weightport.recipes.messages import choices
 from weightport.recipes.ops import Op
-from weightport.recipes.spec import VERSION, ParamSpec, RecipeSpec, RuleSpec
+from weightport.recipes.spec import VERSION, ParamSpec, RecipeSpec, RuleSpec, Value
 from weightport.storage.checksums import xxh3
 
 MAX_BYTES = 1_000_000
 
+_MAX_DEPTH = 20
 _MAX_NODES = 200_000
 _MARKER = re.compile(r"^---[ \t]*\n?", re.MULTILINE)
 _QUOTE_BRACES = 'YAML reads a bare { as a mapping, so put the pattern in quotes: "{path...}.weight".'
@@ -65,12 +66,15 @@ class Document:
     def _explained(self, complaint: str) -> RecipeError:
         problem, _, place = complaint.partition(" - at ")
         path = re.findall(r"\w+", place.partition("$")[2])
+        if path[:1] == ["params"] and isinstance(params := self.data["params"], Mapping):
+            # msgspec does not say under which key of a mapping it failed.
+            path[1:1] = [name for name, spec in params.items() if not _is_param(spec)][:1]
         if unknown := re.match(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
             known = (_KEYS[path[0]] if path else RecipeSpec).__struct_encode_fields__
             return RecipeError(
                 f"{self.cite(*path, unknown[1])}: unknown key {unknown[1]!r}. {choices(unknown[1], known)}"
             )
-        key = next((key for key in reversed(path) if not key.isdecimal()), "the recipe")
+        key = next((key for key in reversed(path) if not str(key).isdecimal()), "the recipe")
         hint = ""
         if problem.startswith("Expected `str"):
             hint = (
@@ -79,6 +83,14 @@ class Document:
             if problem.endswith(("`int`", "`float`")):
                 hint = ' YAML reads this name as a number, so put it in quotes: "0.1".'
         return RecipeError(f"{self.cite(*path)}: `{key}` is wrong: {problem[0].lower()}{problem[1:]}.{hint}")
+
+
+def _is_param(spec: Any) -> bool:
+    try:
+        msgspec.convert(spec, ParamSpec | Value)
+    except msgspec.ValidationError:
+        return False
+    return True
 
 
 def fingerprint(data: Mapping[str, Any], ignored: Sequence[str]) -> str:
@@ -99,6 +111,7 @@ def parse_documents(text: str, origin: str) -> Iterator[Document]:
     from ruamel.yaml.error import YAMLError
 
     yaml = YAML(typ="safe", pure=True)
+    yaml.max_depth = _MAX_DEPTH
     try:
         nodes = [node for node in yaml.compose_all(io.StringIO(text)) if node.value != ""]
         _check_size(nodes, origin)

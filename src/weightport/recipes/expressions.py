@@ -4,7 +4,7 @@ import ast
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -57,7 +57,7 @@ _NODES = (
 @dataclass(frozen=True)
 class Expression:
     text: str
-    tree: ast.expr
+    tree: ast.expr = field(compare=False)
     names: frozenset[str]
     reads_source: bool
     """Whether it asks about other tensors than the rule's own."""
@@ -96,7 +96,7 @@ def parse_expression(text: str) -> Expression:
 
 def as_integer(value: Any, what: object) -> int:
     if not isinstance(value, int | float) or not abs(value) < MAX_NUMBER or value != int(value):
-        raise RecipeError(f"{what} must be a whole number, but it is {value!r}.")
+        raise RecipeError(f"`{what}` must be a whole number, but it is {value!r}.")
     return int(value)
 
 

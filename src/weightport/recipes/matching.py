@@ -1,9 +1,8 @@
 """Finding the tensors that a rule takes, and running its ops on them."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-
-import msgspec
+from itertools import chain, repeat
 
 from weightport.core.errors import RecipeError
 from weightport.recipes.context import TENSOR_FACTS, Context, Environment
@@ -42,7 +41,7 @@ class BoundRule:
         own = {*rule.source.captures, *(rule.target.captures if rule.target else ()), *TENSOR_FACTS}
         # What a condition asked about other tensors cannot be asked again of the result.
         conditions = [condition for condition in rule.when if not (rule.inverted and condition.reads_source)]
-        self._filters = [condition for condition in conditions if condition.names & own]
+        self.filters = [condition for condition in conditions if condition.names & own]
         self.is_active = all(condition(environment.params) for condition in conditions if not condition.names & own)
         self.is_optional = rule.optional or len(conditions) < len(rule.when)
 
@@ -58,14 +57,18 @@ class BoundRule:
         found = self._matches(members, names, available)
         if self.rule.target is None or (len(members) == 1 and len(members[0]) == 1):
             contexts = [self._context(captures, [name]) for name, captures, _, _ in found]
-            return list(filter(self._accepts, contexts)) if self._filters else contexts
-        return list(self._grouped(members, found))
+            contexts = list(filter(self._accepts, contexts)) if self.filters else contexts
+        else:
+            contexts = list(self._grouped(members, found))
+        if not self.rule.inverted:
+            self._check_expectations(contexts)  # Now, since a wrong rank explains more than the leftovers it causes.
+        return contexts
 
     def _matches(
         self, members: list[list[Template]], names: Names, available: Collection[str]
     ) -> Iterator[tuple[str, Captures, int, int]]:
         tensors, memos, index = self._environment.tensors, self._memos, self.rule.index
-        takes_extras = not self.rule.pipeline.ops and not self.rule.expect and not self._filters
+        takes_extras = not self.rule.pipeline.ops and not self.rule.expect and not self.filters
         seen = set()
         for member, spellings in enumerate(members):
             for spelling, template in enumerate(spellings):
@@ -83,26 +86,27 @@ class BoundRule:
         order = sorted(self.rule.source.captures)
         groups: dict[tuple[object, ...], tuple[Captures, list[tuple[int, int, str]]]] = {}
         for name, captures, member, spelling in found:
-            groups.setdefault(tuple([captures[key] for key in order]), (captures, []))[1].append(
-                (member, spelling, name)
-            )
+            key = tuple([captures[capture] for capture in order])
+            groups.setdefault(key, (captures, []))[1].append((member, spelling, name))
+        everyone, inverted = tuple(range(len(members))), self.rule.inverted
         for captures, entries in groups.values():
-            context = self._context(captures, [name for _, _, name in entries])
-            complete = [member for member, _, _ in entries] == list(range(len(members)))
-            if self._filters and not (self._accepts(context) if complete or not self.rule.inverted else True):
+            present, spellings, names = zip(*entries, strict=True)
+            context = self._context(captures, names)
+            # An inverse tests its conditions by running, which takes the whole group.
+            if self.filters and (present == everyone or not inverted) and not self._accepts(context):
                 continue
-            if not complete:
+            if present != everyone:
                 raise _incomplete(members, captures, entries)
-            if not self.rule.inverted and any(spelling for _, spelling, _ in entries):
-                context.memo.spelling = [spelling for _, spelling, _ in entries]
+            if any(spellings) and not inverted:
+                context.memo.spelling = list(spellings)
             yield context
 
-    def _context(self, captures: Captures, names: list[str]) -> Context:
+    def _context(self, captures: Captures, names: Sequence[str]) -> Context:
         memo = self._memos.get(names[0]) if self._memos and names else None
         if memo is None:
             memo = Memo(self.rule.index)
         else:
-            memo = msgspec.structs.replace(memo, notes=dict(memo.notes))
+            memo = memo.copy()
             captures.update(memo.captures)
         tensors = self._environment.tensors
         return Context(
@@ -116,25 +120,37 @@ class BoundRule:
 
     def _accepts(self, context: Context) -> bool:
         if not self.rule.inverted:
-            return all(condition(context) for condition in self._filters)
-        if (
-            context.name in self._memos
-            or self.rule.refusal
-            or any(type(op) is Stack for op in self.rule.pipeline.stacks)
-        ):
+            return all(condition(context) for condition in self.filters)
+        stacks = any(isinstance(op, Stack) for op in self.rule.pipeline.stacks)
+        if context.name in self._memos or self.rule.refusal or stacks:
             return True
         # The conditions are about the tensor that the inverse makes, so it has to be tried.
         try:
             results = self.rule.pipeline.run([replace(context, memo=Memo(self.rule.index))])
         except MisfitError:
             return False
-        return all(condition(result) for condition in self._filters for result in results)
+        return all(condition(result) for condition in self.filters for result in results)
+
+    def precisions(self, names: Names) -> dict[str, int]:
+        """For each name that fits the rule's patterns, taken or not, how many of its characters they spell out."""
+        templates = [template for member in self.templates(self.rule.source) for template in member]
+        fitting = ((one, name) for one in templates for name in names.candidates(one) if one.match(name) is not None)
+        return {name: sum(map(len, template.literals)) for template, name in fitting}
+
+    def check_uniform(self, contexts: list[Context], capture: str, layers: int) -> None:
+        """Whatever the rule takes from one layer, it must find in all."""
+        found: dict[tuple[tuple[str, object], ...], set[object]] = {}
+        for context in contexts:
+            others = tuple(item for item in context.captures.items() if item[0] != capture)
+            found.setdefault(others, set()).add(context(capture))
+        for others, indices in found.items():
+            if (gap := next((index for index in range(layers) if index not in indices), None)) is not None:
+                name = self.templates(self.rule.source)[0][0].render({**dict(others), capture: gap})
+                raise RecipeError(f"{name!r} is missing, although other layers have such a tensor.")
 
     def run(self, contexts: list[Context]) -> list[Context]:
         if self.rule.refusal and contexts:
             raise RecipeError(self.rule.refusal)
-        if not self.rule.inverted:
-            self._check_expectations(contexts)
         contexts = self.rule.pipeline.run(contexts)
         if self.rule.inverted:
             self._check_expectations(contexts)
@@ -155,19 +171,18 @@ class BoundRule:
         members, needed = self.templates(self.rule.target), self.rule.target.captures
         lost = sorted(self.rule.source.captures - needed - self.rule.stacked)
 
-        def names(context: Context) -> list[str]:
-            captures, memo = context.captures, context.memo
-            if lost and not self.rule.inverted:
-                memo.captures = {name: captures[name] for name in lost}
-            if self.rule.inverted and (unknown := needed - captures.keys()):
-                raise RecipeError(f"{context.name!r} has no record of what {{{min(unknown)}}} was in its old name.")
-            if self.rule.inverted and memo.spelling:
-                return [
-                    one[choice % len(one)].render(captures) for one, choice in zip(members, memo.spelling, strict=False)
-                ]
-            return [spellings[0].render(captures) for spellings in members]
+        def forwards(context: Context) -> list[str]:
+            if lost:
+                context.memo.captures = {name: context.captures[name] for name in lost}
+            return [spellings[0].render(context.captures) for spellings in members]
 
-        return names
+        def backwards(context: Context) -> list[str]:
+            if unknown := needed.difference(context.captures):
+                raise RecipeError(f"{context.name!r} has no record of what {{{min(unknown)}}} was in its old name.")
+            chosen = zip(members, chain(context.memo.spelling, repeat(0)), strict=False)
+            return [spellings[choice % len(spellings)].render(context.captures) for spellings, choice in chosen]
+
+        return backwards if self.rule.inverted else forwards
 
 
 def _unexpected(condition: Expression, when: tuple[Expression, ...], context: Context) -> RecipeError:

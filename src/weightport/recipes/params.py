@@ -13,7 +13,7 @@ import numpy as np
 from weightport.core.errors import RecipeError
 from weightport.recipes.expressions import parse_expression
 from weightport.recipes.messages import choices
-from weightport.recipes.spec import ParamSpec, Scalar, Value
+from weightport.recipes.spec import ParamSpec, Scalar, Value, listed
 from weightport.storage.configs import load_config
 from weightport.tensors.checkpoint import Checkpoint
 from weightport.tensors.extras import lookup
@@ -100,7 +100,7 @@ class Params:
 
     def _find(self, name: str) -> Any:
         spec = self._specs[name]
-        keys = [spec.config] if isinstance(spec.config, str) else spec.config
+        keys = listed(spec.config)
         if (found := self._settings.find(keys)) is not None:
             return found
         if spec.formula is not None:

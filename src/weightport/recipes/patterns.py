@@ -10,6 +10,7 @@ from math import prod
 
 from weightport.core.errors import RecipeError
 from weightport.recipes.expressions import Expression, parse_expression
+from weightport.recipes.spec import listed
 
 MAX_SPELLINGS = 4096
 
@@ -55,8 +56,8 @@ class Pattern:
     members: tuple[tuple[Spelling, ...], ...]
 
     @classmethod
-    def parse(cls, written: str | Sequence[str], params: Collection[str]) -> "Pattern":
-        texts = [written] if isinstance(written, str) else written
+    def parse(cls, written: str | list[str], params: Collection[str]) -> "Pattern":
+        texts = listed(written)
         return cls(", ".join(texts), tuple(member for text in texts for member in _members(text, params)))
 
     @property

@@ -8,8 +8,10 @@ from functools import partial
 from typing import Any
 
 from weightport.core import trees
+from weightport.core.collection import collector_paused
 from weightport.core.errors import RecipeError
 from weightport.recipes.applying import Application, Made
+from weightport.recipes.directions import Forward, Recorded, Unrecorded
 from weightport.recipes.messages import choices
 from weightport.recipes.ops.fresh import Extra
 from weightport.recipes.params import Config, Params, Settings
@@ -51,6 +53,7 @@ class Planner:
         self._unused: list[str] = []
         self._left: list[Template] = []
 
+    @collector_paused()
     def plan(self, stages: Sequence[Stage]) -> Plan:
         declared = {name: None for stage in stages for name in stage.params}
         for name in self._given.keys() - declared.keys():
@@ -63,9 +66,7 @@ class Planner:
 
     def _apply(self, stage: Stage) -> None:
         undone = self._step_to_undo(stage)
-        params = partial(Params, stage.params, self._given, undone.params if undone else {}, self._settings)
-        undo = undone.unpack(self._source.origin) if undone and stage.inverted else None
-        application = Application(stage, self._tensors, params, self._overflow, undo)
+        application = self._application(stage, undone)
         origin = self._source.origin if not self._stages else f"what the steps before made of {self._source.origin}"
         application.run(origin, self._is_allowed_unused)
         self._dropped += ancestors(self._stages, application.dropped)
@@ -76,6 +77,14 @@ class Planner:
         self._left += application.left
         self._lossy += application.environment.lossy
         self._record(application, undone)
+
+    def _application(self, stage: Stage, undone: Step | None) -> Application:
+        params = partial(Params, stage.params, self._given, undone.params if undone else {}, self._settings)
+        if not stage.inverted:
+            return Forward(stage, self._tensors, params, self._overflow)
+        if undone and (undo := undone.unpack(self._source.origin)):
+            return Recorded(stage, self._tensors, params, self._overflow, undo)
+        return Unrecorded(stage, self._tensors, params, self._overflow)
 
     def _step_to_undo(self, stage: Stage) -> Step | None:
         step = next((step for step in reversed(self._steps) if step.digest == stage.digest), None)
@@ -107,7 +116,7 @@ class Planner:
             self._steps.remove(undone)
             self._metadata |= undone.replaced
         else:
-            undo = None if stage.inverted else application.undo().pack()
+            undo = application.undo().pack() if isinstance(application, Forward) else None
             params = application.environment.params.known
             self._steps.append(Step(stage.name, stage.digest, stage.inverted, params, replaced, undo))
         if not stage.inverted:

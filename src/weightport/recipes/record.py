@@ -20,6 +20,7 @@ _VERSION = 1
 _MAX_RECORD_BYTES = 32_000  # An npz keeps all its metadata in a zip comment of 64 kB.
 _MAX_UNPACKED_BYTES = 8_000_000
 _NUMBER = re.compile("[0-9]+")
+_ZEROED = bytes.maketrans(b"123456789", b"000000000")
 
 T = TypeVar("T")
 Edit = tuple[int, int, list[str]]  # At this position, this many segments stand for those.
@@ -38,6 +39,9 @@ class Memo(Struct, omit_defaults=True, gc=False):
     stacked: dict[str, list["Memo"]] = {}
     """The memos of the tensors that were stacked over a capture, if they differ."""
 
+    def copy(self) -> "Memo":
+        return Memo(self.rule, self.spelling, self.captures, dict(self.notes), self.stacked)
+
 
 class Table(Struct, Generic[T], array_like=True):
     """A value for each name, in little room. Names that differ only in numbers share an entry.
@@ -51,11 +55,14 @@ class Table(Struct, Generic[T], array_like=True):
     def of(cls, values: Mapping[str, T]) -> "Table[T]":
         return cls({outline: _entry(names, values) for outline, names in by_outline(values).items()})
 
-    def get(self, name: str) -> T | None:
-        if not self.entries:
-            return None
-        columns, values = self.entries.get(outline_of(name), ([], {}))
-        return values.get(_key(_NUMBER.findall(name), columns) if columns else "")
+    def recall(self, names: Iterable[str]) -> dict[str, T]:
+        """The values of those names that the table knows."""
+        known: dict[str, T] = {}
+        for outline, group in by_outline(names).items() if self.entries else ():
+            columns, values = self.entries.get(outline, ([], {}))
+            keys = _keys(_numbers(group), columns) if columns else [""] * len(group)
+            known |= {name: values[key] for name, key in zip(group, keys, strict=False) if key in values}
+        return known
 
 
 def outline_of(name: str) -> str:
@@ -64,28 +71,39 @@ def outline_of(name: str) -> str:
 
 def by_outline(names: Iterable[str]) -> dict[str, list[str]]:
     """Names in groups that differ only in their numbers."""
-    groups: dict[str, list[str]] = {}
+    # Zeroing digits is several times quicker than the regex, which then runs once for each group.
+    alike: dict[bytes, list[str]] = {}
     for name in names:
-        groups.setdefault(_NUMBER.sub("0", name), []).append(name)
+        alike.setdefault(name.encode(errors="surrogatepass").translate(_ZEROED), []).append(name)
+    groups: dict[str, list[str]] = {}
+    for group in alike.values():
+        groups.setdefault(outline_of(group[0]), []).extend(group)
     return groups
 
 
-def _key(numbers: list[str], columns: list[int]) -> str:
-    return ",".join([numbers[column] for column in columns if 0 <= column < len(numbers)])
+def _numbers(names: list[str]) -> list[list[str]]:
+    """For names of one outline: the first number of each, the second of each, and so on."""
+    numbers = _NUMBER.findall(" ".join(names))
+    count = len(numbers) // len(names)
+    return [numbers[column::count] for column in range(count)]
 
 
-def _entry(names: list[str], values: Mapping[str, T]) -> tuple[list[int], dict[str, T]]:
-    first = values[names[0]]
-    if all(values[name] == first for name in names):
-        return [], {"": first}
-    rows = [(_NUMBER.findall(name), values[name]) for name in names]
-    columns = list(range(len(rows[0][0])))
+def _keys(numbers: list[list[str]], columns: list[int]) -> list[str]:
+    return [*map(",".join, zip(*(numbers[column] for column in columns if 0 <= column < len(numbers)), strict=True))]
+
+
+def _entry(names: list[str], by_name: Mapping[str, T]) -> tuple[list[int], dict[str, T]]:
+    values = [by_name[name] for name in names]
+    if values.count(values[0]) == len(values):
+        return [], {"": values[0]}
+    numbers = _numbers(names)
+    columns = list(range(len(numbers)))
     for column in columns[:8]:
         fewer = [other for other in columns if other != column]
-        seen: dict[str, T] = {}
-        if all(seen.setdefault(_key(numbers, fewer), value) == value for numbers, value in rows):
+        keys = _keys(numbers, fewer)
+        if [*map(dict(zip(keys, values, strict=False)).get, keys)] == values:
             columns = fewer
-    return columns, {_key(numbers, columns): value for numbers, value in rows}
+    return columns, dict(zip(_keys(numbers, columns), values, strict=True))
 
 
 class Undo(Struct, omit_defaults=True):

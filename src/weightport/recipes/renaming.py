@@ -1,6 +1,6 @@
 """`strip` and `replace`: changes to whole segments of every name, made before the rules see it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from weightport.core.errors import RecipeError
@@ -14,8 +14,7 @@ class Renaming:
     replacements: list[tuple[list[str], list[str]]]
 
     @classmethod
-    def parse(cls, strip: str | Sequence[str], replace: Mapping[str, str | None]) -> "Renaming":
-        prefixes = [strip] if isinstance(strip, str) else strip
+    def parse(cls, prefixes: Sequence[str], replace: Mapping[str, str | None]) -> "Renaming":
         return cls(
             [*filter(None, map(_segments, prefixes))],
             [(_segments(old), _segments(new or "")) for old, new in replace.items()],
@@ -23,6 +22,10 @@ class Renaming:
 
     def __bool__(self) -> bool:
         return bool(self.prefixes or self.replacements)
+
+    def may_change(self, names: Iterable[str]) -> bool:
+        text = "\n".join(names) if self else ""
+        return any(".".join(old) in text for old in (*self.prefixes, *(old for old, _ in self.replacements)))
 
     def apply(self, name: str) -> tuple[str, list[Edit]]:
         """The new name, and the edits that lead to it. Each prefix goes at most once, in whatever order they come."""

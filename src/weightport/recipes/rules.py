@@ -1,8 +1,11 @@
 """A rule, checked as far as it can be without a source, and its inverse."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import starmap
 from typing import Literal
+
+from msgspec import UNSET, UnsetType
 
 from weightport.core.dtypes import dtype_of
 from weightport.core.errors import RecipeError
@@ -13,7 +16,7 @@ from weightport.recipes.ops.fresh import Init
 from weightport.recipes.ops.groups import Stack, Tie
 from weightport.recipes.patterns import Pattern, captures_of
 from weightport.recipes.pipelines import Pipeline
-from weightport.recipes.spec import Conditions, RuleSpec, Value
+from weightport.recipes.spec import Conditions, Names, RuleSpec, Value, listed
 
 Action = Literal["from", "read", "drop", "leave", "make"]
 
@@ -44,7 +47,7 @@ class Rule:
     @classmethod
     def parse(cls, spec: RuleSpec, params: Collection[str], where: str, index: int, guessed: bool) -> "Rule":
         action, source = _action(spec, params)
-        target = None if spec.to is None else Pattern.parse(spec.to, params)
+        target = None if spec.to is UNSET else Pattern.parse(spec.to, params)
         pipeline = Pipeline.parse(spec.ops, source, target)
         stated = None
         if spec.inverse is not None:
@@ -119,29 +122,27 @@ class Rule:
 
 
 def _action(spec: RuleSpec, params: Collection[str]) -> tuple[Action, Pattern]:
-    given: dict[Action, str | list[str] | None] = {
+    given: dict[Action, Names | UnsetType] = {
         "from": spec.source,
         "read": spec.read,
         "drop": spec.drop,
         "leave": spec.leave,
     }
-    found = [(action, Pattern.parse(names, params)) for action, names in given.items() if names is not None]
+    found = [(action, Pattern.parse(names, params)) for action, names in given.items() if names is not UNSET]
     if len(found) > 1:
         raise RecipeError("a rule has only one of `from`, `read`, `drop` and `leave`.")
     action, source = found[0] if found else ("make", _NOTHING)
-    if action in ("drop", "leave") and (spec.to is not None or spec.ops or spec.inverse):
+    if action in ("drop", "leave") and (spec.to is not UNSET or spec.ops or spec.inverse):
         raise RecipeError(f"a `{action}` rule has no `to`, `ops` or `inverse`.")
     if action != "drop" and spec.same_as is not None:
         raise RecipeError("`same_as` belongs in a `drop` rule.")
-    if action in ("read", "make") and spec.to is None:
+    if action in ("read", "make") and spec.to is UNSET:
         raise RecipeError("a rule needs `from` or `drop`, or else `to` for the name that it makes.")
     return action, source
 
 
 def _conditions(written: Conditions) -> Iterator[Expression]:
-    texts: Sequence[str] = [written] if isinstance(written, str) else list(written)
-    if isinstance(written, dict):
-        texts = [_comparison(name, value) for name, value in written.items()]
+    texts = starmap(_comparison, written.items()) if isinstance(written, dict) else listed(written)
     return map(parse_expression, texts)
 
 

@@ -13,6 +13,11 @@ Conditions = str | list[str] | dict[str, Value]
 Ops = Annotated[list[Any], Meta(max_length=32)]
 
 
+def listed(value: str | list[str]) -> list[str]:
+    """Where a recipe takes a list, one item may stand alone."""
+    return [value] if isinstance(value, str) else value
+
+
 class ParamSpec(Struct, frozen=True, forbid_unknown_fields=True):
     """A value that the recipe needs. It comes from the caller, a config, a formula or a default, in that order."""
 
@@ -27,11 +32,11 @@ class ParamSpec(Struct, frozen=True, forbid_unknown_fields=True):
 class RuleSpec(Struct, frozen=True, forbid_unknown_fields=True):
     """What becomes of the tensors whose names match a pattern."""
 
-    source: Names | None = field(default=None, name="from")
-    read: Names | None = None
-    drop: Names | None = None
-    leave: Names | None = None
-    to: Names | None = None
+    source: Names | UnsetType = field(default=UNSET, name="from")
+    read: Names | UnsetType = UNSET
+    drop: Names | UnsetType = UNSET
+    leave: Names | UnsetType = UNSET
+    to: Names | UnsetType = UNSET
     ops: Ops = []
     inverse: Ops | None = None
     when: Conditions = []
@@ -53,6 +58,7 @@ class RecipeSpec(Struct, frozen=True, forbid_unknown_fields=True):
     strip: str | list[str] = []
     replace: dict[str, str | None] = {}
     rules: list[RuleSpec] = []
+    uniform: str | list[str] = []
     otherwise: Literal["error", "keep", "drop"] = "error"
     convention: str | None = None
     lists: bool = False

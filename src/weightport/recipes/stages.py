@@ -8,10 +8,10 @@ from typing import Any
 from weightport.core.errors import RecipeError
 from weightport.recipes.context import TENSOR_FACTS
 from weightport.recipes.document import Document, fingerprint
-from weightport.recipes.messages import citing
+from weightport.recipes.messages import choices, citing
 from weightport.recipes.renaming import Renaming
 from weightport.recipes.rules import Rule
-from weightport.recipes.spec import ParamSpec, RecipeSpec
+from weightport.recipes.spec import ParamSpec, RecipeSpec, listed
 
 _REMARKS = ("guessed", "comment")
 
@@ -38,6 +38,11 @@ class Stage:
             marked = rule.guessed and rule.guessed in (True, guess_mark(document.data["rules"][index]))
             with citing(where):
                 rules.append(Rule.parse(rule, spec.params, where, index, bool(marked)))
+        captures = {name for rule in rules for name in rule.source.captures}
+        for capture in set(listed(spec.uniform)) - captures:
+            raise RecipeError(
+                f"{document.cite('uniform')}: no rule captures {{{capture}}}. {choices(capture, captures)}"
+            )
         return cls(name, document, spec, tuple(rules), spec.inverse)
 
     @property
@@ -60,7 +65,7 @@ class Stage:
 
     @property
     def renaming(self) -> Renaming:
-        return Renaming.parse(self.spec.strip, self.spec.replace)
+        return Renaming.parse(listed(self.spec.strip), self.spec.replace)
 
     @cached_property
     def digest(self) -> str:

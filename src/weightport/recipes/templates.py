@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from weightport.core.errors import RecipeError
 from weightport.recipes.expressions import Scope, as_integer
@@ -17,13 +17,12 @@ MAX_NAME_LENGTH = 4096
 _SPAN, _SEGMENT, _DIGITS = ".+?", "[^.]+?", "[0-9]{1,18}+"
 
 
-@dataclass(frozen=True)
-class _Reader:
+class _Reader(NamedTuple):
     """How a field is found in a name. `value` gives None for text that the field cannot have made."""
 
     capture: str
     regex: str
-    value: Callable[[str], Any] | None = None
+    value: Callable[[str], Any] = str
 
 
 class Template:
@@ -34,16 +33,33 @@ class Template:
         self.exact = "".join(self.literals) if len(self.literals) == len(self._parts) else None
 
     def render(self, captures: Captures) -> str:
-        name = "".join([self._text(part, captures) for part in self._parts])
+        name = self._format % tuple([text(captures) for text in self._writers])
         if len(name) > MAX_NAME_LENGTH:
             raise RecipeError(f"the name {name[:60]!r}... is longer than {MAX_NAME_LENGTH:,} characters.")
         return name
 
+    @cached_property
+    def _format(self) -> str:
+        return "".join(part.replace("%", "%%") if isinstance(part, str) else "%s" for part in self._parts)
+
+    @cached_property
+    def _writers(self) -> list[Callable[[Captures], Any]]:
+        return [self._writer(part) for part in self._parts if isinstance(part, Field)]
+
+    def _writer(self, field: Field) -> Callable[[Captures], Any]:
+        key = itemgetter(*field.captures)
+        if field.is_plain:
+            return key
+        texts: dict[Any, str] = {}  # Many names share each index.
+
+        def text(captures: Captures) -> str:
+            return texts.get(key(captures)) or texts.setdefault(key(captures), self._text(field, captures))
+
+        return text
+
     def _text(self, part: str | Field, captures: Captures) -> str:
         if isinstance(part, str):
             return part
-        if part.is_plain and part.formula.text in captures:
-            return str(captures[part.formula.text])
         value = self._evaluate(part, captures)
         if isinstance(value, str):
             return value
@@ -60,9 +76,9 @@ class Template:
         if found is None:
             return None
         captures: Captures = {}
-        for reader, text in zip(self._readers, found.groups(), strict=True):
-            value = text if reader.value is None else reader.value(text)
-            if value is None or captures.setdefault(reader.capture, value) != value:
+        for (capture, _, convert), text in zip(self._readers, found.groups(), strict=True):
+            value = convert(text)
+            if value is None or captures.setdefault(capture, value) != value:
                 return None
         return captures
 
@@ -86,6 +102,7 @@ class Template:
         if start == second:
             raise RecipeError(f"{{{field.formula.text}}} is {start} whatever {capture} is.")
 
+        @cache
         def solve(digits: str) -> int | None:
             index, rest = divmod(int(digits) - start, second - start)
             return None if rest or index < 0 or digits != digits.lstrip("0").zfill(field.width or 1) else index

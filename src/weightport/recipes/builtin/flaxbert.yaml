@@ -3,6 +3,7 @@ description: BERT from transformers to FlaxBERT, with a kernel for each attentio
 convention: linen
 params:
   heads: {config: num_attention_heads, type: int, help: the number of attention heads}
+uniform: i
 rules:
   # BertModel's names lack the prefix `bert.`, hence {bert.|}.
   - from: "{bert.|}embeddings.{word,token_type}_embeddings.weight"

@@ -2,13 +2,14 @@ version: 1
 description: GenCast's Haiku tree to a PyTorch or MLX state dict. Chain it after gencast.
 convention: torch
 strip: [params.]
+uniform: i
 rules:
-  - from: fourier_features_mlp/~/mlp/~/linear_{i}.{w,b}
-    to: fourier_features_mlp.{i}.{weight,bias}
+  - from: fourier_features_mlp/~/mlp/~/linear_{n}.{w,b}
+    to: fourier_features_mlp.{n}.{weight,bias}
     ops: &linear [transpose: {only: 0}]
 
-  - from: "{graph}_gnn/~_networks_builder/{name}_mlp/~/linear_{i}.{w,b}"
-    to: "{graph}_gnn.{name}.mlp.{i}.{weight,bias}"
+  - from: "{graph}_gnn/~_networks_builder/{name}_mlp/~/linear_{n}.{w,b}"
+    to: "{graph}_gnn.{name}.mlp.{n}.{weight,bias}"
     ops: *linear
   - from: "{graph}_gnn/~_networks_builder/{name}_norm_conditioning/linear.{w,b}"
     to: "{graph}_gnn.{name}.norm_conditioning.{weight,bias}"

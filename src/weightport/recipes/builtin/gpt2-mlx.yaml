@@ -2,6 +2,7 @@ version: 1
 description: GPT-2 from transformers, whose Conv1D stores [in, out], to mlx-lm's Linear layers.
 convention: mlx
 strip: [transformer.]
+uniform: i
 rules:
   - {from: "{wte,wpe}.weight", to: "model.{wte,wpe}.weight"}
   - from: h.{i}.{attn.c_attn,attn.c_proj,mlp.c_fc,mlp.c_proj}.{weight,bias}

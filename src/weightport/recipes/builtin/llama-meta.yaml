@@ -11,6 +11,7 @@ params:
       heads * shape_of('model.layers.0.self_attn.k_proj.weight')[0]
       // shape_of('model.layers.0.self_attn.q_proj.weight')[0] if has('model.layers.0.self_attn.k_proj.weight') else
       heads * shape_of('layers.0.attention.wk.weight')[0] // shape_of('layers.0.attention.wq.weight')[0]
+uniform: i
 rules:
   - {from: model.embed_tokens.weight, to: tok_embeddings.weight}
   # transformers rotates channel j with j + d/2, and Meta rotates neighbours.

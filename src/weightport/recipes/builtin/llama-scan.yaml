@@ -1,6 +1,7 @@
 version: 1
 description: The Llama family from transformers to Flax kernels, with the layers stacked for `scan`.
 convention: linen
+uniform: i
 rules:
   - {from: model.embed_tokens.weight, to: embed_tokens.embedding}
   - from: model.layers.{i}.{block}.{name}_proj.weight

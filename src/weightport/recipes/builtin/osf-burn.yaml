@@ -10,6 +10,7 @@ params:
     help: 1 if patches span some of the leads, 0 if they span all
   drop_head: {default: false, help: leave out the head of a fine-tuned model}
 strip: [state_dict.]
+uniform: i
 rules:
   - from: to_patch_embedding.weight
     when: {lead_wise: 1}
@@ -23,10 +24,12 @@ rules:
   - {from: cls_token, expect: {shape: [1, 1, null]}}
   - {from: pos_embedding, expect: {shape: [1, null, null]}}
 
-  # One group, so that a block cannot lack any of these.
-  - from: block{i}.{attn.fn.to_qkv.weight,ff.fn.net.0.weight,ff.fn.net.3.weight,ff.fn.net.0.bias,ff.fn.net.3.bias}
-    to: blocks.{i}.{attn.to_qkv.weight,ff.fc1.weight,ff.fc2.weight,ff.fc1.bias,ff.fc2.bias}
-    ops: [transpose: {only: [0, 1, 2]}]
+  - from: block{i}.attn.fn.to_qkv.weight
+    to: blocks.{i}.attn.to_qkv.weight
+    ops: [transpose]
+  - from: block{i}.ff.fn.net.{0,3}.{weight,bias}
+    to: blocks.{i}.ff.{fc1,fc2}.{weight,bias}
+    ops: [transpose: {only: [0, 2]}]
   - from: block{i}.{attn,ff}.norm.{weight,bias}
     to: blocks.{i}.{attn,ff}_norm.inner.{gamma,beta}
   - from: block{i}.attn.fn.to_qkv.bias

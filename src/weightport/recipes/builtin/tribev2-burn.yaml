@@ -14,6 +14,7 @@ params:
   deep_projectors: {formula: "has('projectors.*.Mlp.layers.1.*')"}
   deep_combiner: {formula: "has('combiner.layers.1.*')"}
 strip: [state_dict., model.]
+uniform: i
 rules:
   # A projector is a set of matrices by subject, one Linear, or an MLP.
   - from: projectors.{modalities[k]}.{weights,bias}
@@ -60,9 +61,12 @@ rules:
   - from: encoder.layers.{2*i}.1.to_{q,k,v}.weight
     to: encoder.attns.{i}.to_qkv.weight
     ops: [concat: 0, transpose]
-  - from: ["encoder.layers.{2*i}.1.to_out.weight", "encoder.layers.{2*i+1}.1.ff.{0.0,2}.{weight,bias}"]
-    to: ["encoder.attns.{i}.to_out.weight", "encoder.ffs.{i}.{fc1,fc2}.{weight,bias}"]
-    ops: [transpose: {only: [0, 1, 3]}]
+  - from: encoder.layers.{2*i}.1.to_out.weight
+    to: encoder.attns.{i}.to_out.weight
+    ops: [transpose]
+  - from: encoder.layers.{2*i+1}.1.ff.{0.0,2}.{weight,bias}
+    to: encoder.ffs.{i}.{fc1,fc2}.{weight,bias}
+    ops: [transpose: {only: [0, 2]}]
   - {from: encoder.final_norm.g, expect: {shape: [1]}}
   - {drop: encoder.rotary_pos_emb.inv_freq, optional: true}  # The port computes its rotary tables.
 

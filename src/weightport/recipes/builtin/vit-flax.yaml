@@ -4,6 +4,7 @@ convention: linen
 params:
   heads: {config: num_attention_heads, type: int, help: the number of attention heads}
 strip: [vit.]
+uniform: i
 rules:
   - {from: embeddings.cls_token, to: cls}
   - {from: embeddings.position_embeddings, to: Transformer.posembed_input.pos_embedding}

@@ -2,6 +2,7 @@ version: 1
 description: Whisper from transformers to mlx-whisper.
 convention: mlx
 strip: [model.]
+uniform: [i, j]
 rules:
   - from: encoder.conv{1,2}.{weight,bias}
     to: encoder.conv{1,2}.{weight,bias}
@@ -9,16 +10,19 @@ rules:
   - drop: encoder.embed_positions.weight  # Fixed sinusoids, which the model computes.
   - {from: "decoder.embed_{tokens,positions}.weight", to: "decoder.{token_embedding.weight,positional_embedding}"}
 
-  - from: "{side}.layers.{i}.self_attn.{q,k,v,out}_proj.weight"
-    to: "{side}.blocks.{i}.attn.{query,key,value,out}.weight"
-  - from: "{side}.layers.{i}.self_attn.{q,v,out}_proj.bias"
-    to: "{side}.blocks.{i}.attn.{query,value,out}.bias"
-  - from: decoder.layers.{i}.encoder_attn.{q,k,v,out}_proj.weight
-    to: decoder.blocks.{i}.cross_attn.{query,key,value,out}.weight
-  - from: decoder.layers.{i}.encoder_attn{.q_proj.bias,.v_proj.bias,.out_proj.bias,_layer_norm.weight,_layer_norm.bias}
-    to: decoder.blocks.{i}.cross_attn{.query.bias,.value.bias,.out.bias,_ln.weight,_ln.bias}
-  - from: "{side}.layers.{i}.{fc1,fc2,self_attn_layer_norm,final_layer_norm}.{weight,bias}"
-    to: "{side}.blocks.{i}.{mlp1,mlp2,attn_ln,mlp_ln}.{weight,bias}"
+  - from: encoder.layers.{i}.self_attn.{q,k,v,out}_proj.weight
+    to: encoder.blocks.{i}.attn.{query,key,value,out}.weight
+  - from: encoder.layers.{i}.self_attn.{q,v,out}_proj.bias
+    to: encoder.blocks.{i}.attn.{query,value,out}.bias
+  - from: encoder.layers.{i}.{fc1,fc2,self_attn_layer_norm,final_layer_norm}.{weight,bias}
+    to: encoder.blocks.{i}.{mlp1,mlp2,attn_ln,mlp_ln}.{weight,bias}
+
+  - from: decoder.layers.{j}.{self,encoder}_attn.{q,k,v,out}_proj.weight
+    to: decoder.blocks.{j}.{attn,cross_attn}.{query,key,value,out}.weight
+  - from: decoder.layers.{j}.{self,encoder}_attn.{q,v,out}_proj.bias
+    to: decoder.blocks.{j}.{attn,cross_attn}.{query,value,out}.bias
+  - from: decoder.layers.{j}.{fc1,fc2,self_attn_layer_norm,encoder_attn_layer_norm,final_layer_norm}.{weight,bias}
+    to: decoder.blocks.{j}.{mlp1,mlp2,attn_ln,cross_attn_ln,mlp_ln}.{weight,bias}
 
   - {from: "{encoder,decoder}.layer_norm.{weight,bias}", to: "{encoder.ln_post,decoder.ln}.{weight,bias}"}
   - {drop: proj_out.weight, same_as: decoder.embed_tokens.weight, optional: true}

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, TypeVar
 from weightport.core.errors import RecipeError
 from weightport.recipes.context import Context
 from weightport.tensors.derived import Computed
+from weightport.tensors.regions import replaced, whole
 from weightport.tensors.tensor import Tensor
 
 Integer = int | str  # Text is an expression.
@@ -104,4 +105,8 @@ def axis_of(tensor: Tensor, axis: int, extra: int = 0) -> int:
 
 
 def along(tensor: Tensor, axis: int, index: int | slice) -> Tensor:
-    return tensor[(slice(None),) * axis + (index,)]
+    """`tensor[..., index]` on one axis, without the cost of general indexing."""
+    chosen = range(tensor.shape[axis])[index]
+    if isinstance(chosen, range):
+        return tensor.select(replaced(whole(tensor.shape), axis, chosen))
+    return along(tensor, axis, slice(chosen, chosen + 1)).reshape(tensor.shape[:axis] + tensor.shape[axis + 1 :])

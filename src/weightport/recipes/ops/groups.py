@@ -12,6 +12,7 @@ from weightport.recipes.context import Context
 from weightport.recipes.ops.base import Integer, Op, along, axis_of
 from weightport.recipes.ops.checked import agreed
 from weightport.recipes.patterns import MAX_SPELLINGS
+from weightport.recipes.record import Memo
 from weightport.tensors import derived
 from weightport.tensors.tensor import Tensor
 
@@ -128,7 +129,7 @@ class Stack(Op):
             raise RecipeError(f"the stack of {stack[min(stack)].name!r} has no tensor for {self.over}={gap}.{advice}")
         layers = [stack[index] for index in range(len(stack))]
         first, members = layers[0], range(len(layers[0].tensors))
-        memo = msgspec.structs.replace(first.memo, notes=dict(first.memo.notes))
+        memo = first.memo.copy()
         if any(layer.memo != memo for layer in layers):
             memo.stacked = {self.over: [layer.memo for layer in layers]}
         return replace(
@@ -177,15 +178,12 @@ class Unstack(Op):
         memos = context.memo.stacked.get(self.over) or [context.memo] * depth
         if len(memos) != depth:
             raise ValueError(f"it was stacked from {len(memos)} tensors")
-        return [
-            replace(
-                context,
-                captures={**context.captures, self.over: index},
-                tensors=[along(tensor, axis, index) for tensor, axis in zip(context.tensors, axes, strict=True)],
-                memo=msgspec.structs.replace(memo, notes=dict(memo.notes)),
-            )
-            for index, memo in enumerate(memos)
-        ]
+        return [self._entry(context, axes, index, memo) for index, memo in enumerate(memos)]
+
+    def _entry(self, whole: Context, axes: list[int], index: int, memo: Memo) -> Context:
+        tensors = [along(tensor, axis, index) for tensor, axis in zip(whole.tensors, axes, strict=True)]
+        captures = {**whole.captures, str(self.over): index}
+        return Context(whole.environment, whole.where, captures, tensors, whole.sources, memo.copy(), whole.outputs)
 
     def inverse(self) -> Op:
         return Stack(self.axis, self.over, ragged=bool(self.over))
