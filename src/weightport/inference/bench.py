@@ -29,7 +29,12 @@ class Bench:
         self._loaded: dict[Weight, object] = {}
         self._stacks: dict[str, np.ndarray] = {}
         self._fill({name: self._own(name) for name, slot in self._original.items() if slot.is_abstract} | dict(fixed))
-        self.trials = 0
+
+    def source_values(self, weight: Weight) -> Tensor:
+        return weight.select(self._source[weight.name])
+
+    def own_values(self, weight: Weight) -> Tensor:
+        return weight.select(self._own(weight.name))
 
     def survey(self) -> Trace:
         """A whole run as the model stands, which shows what is called when, and with which weights."""
@@ -43,7 +48,6 @@ class Bench:
                 for link in match.links:
                     changed |= self._changes(link, spoiled if spoiled in (*link.sources, *link.targets) else None)
         self._fill(changed)
-        self.trials += 1
         # Any limit spares the tracer from reading weights.
         return trace(self._template.tree, self._run, weights=False, products=True, limit=limit or 1 << 62)
 
@@ -52,11 +56,11 @@ class Bench:
         if all(self._loaded.get(part.weight) == state for part in link.targets):
             return {}
         self._loaded.update((part.weight, state) for part in link.targets)
-        sources = [_spoil(part.weight.select(self._source[part.weight.name]), part is spoiled) for part in link.sources]
+        sources = [_spoil(self.source_values(part.weight), part is spoiled) for part in link.sources]
         if link.sources:
             made = apply_ops(link.ops, sources, len(link.targets)) if link.ops else sources
         else:
-            own = [part.weight.select(self._own(part.weight.name)) for part in link.targets]
+            own = [self.own_values(part.weight) for part in link.targets]
             made = [zeros(tensor.shape, tensor.type) for tensor in own] if link.ops else own
         return {
             part.weight.name: self._whole(part.weight, _spoil(tensor, part is spoiled))

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import combinations
+from math import prod
 
 from weightport.inference import words
-from weightport.inference.layers import Layer
+from weightport.inference.layers import Layer, words_of
 from weightport.inference.matches import Match, as_matrix
 from weightport.inference.wiring import Wiring
+from weightport.inference.words import Role
 
 Bundle = tuple[Layer, ...]
 """Layers that could be the pieces of one fused layer."""
@@ -59,7 +61,8 @@ class Catalog:
         """Whether it widens its input to what three heads' worth would be, or to a width that no layer reads."""
         outputs = as_matrix(source, source.output_axis)[source.output_axis]
         inputs = source.size // (outputs or 1)
-        return outputs == 3 * inputs or (inputs < outputs <= 16 * inputs and outputs not in self._widths)
+        is_wide = outputs == 3 * inputs or (inputs < outputs <= 16 * inputs and outputs not in self._widths)
+        return is_wide and source.kind != "embedding" and not source.words & {"embedding", "head"}
 
     def _whole(self, target: Layer) -> Iterator[Match]:
         for source in self._by_size.get(target.size, ()):
@@ -111,6 +114,8 @@ def implausibility(match: Match) -> float:
             len({feed(layer) for layer in side}) - 1 for side in (match.sources, match.targets)
         ),
         "fused along its inputs": 2 * (match.is_fused and match.wiring.axis != source.output_axis),
+        "a bias of another size": 3 * any(_differ_in(role, match) for role in target.parts),
+        "inputs for outputs": (1 + 1.5 * bool(source.kind and target.kind)) * _is_backwards(match),
         "cropped": 4 * bool(match.wiring.window),
     }
     return sum(against.values())
@@ -118,10 +123,7 @@ def implausibility(match: Match) -> float:
 
 def likeness(match: Match) -> float:
     """How alike the names on the two sides are, from 0 to 1."""
-    if not match.sources:
-        return 0.0
-    source, target = (frozenset().union(*(layer.words for layer in side)) for side in (match.sources, match.targets))
-    return words.likeness(source, target)
+    return words.likeness(words_of(match.sources), words_of(match.targets))
 
 
 def feed(layer: Layer) -> Hashable:
@@ -134,6 +136,21 @@ def feed(layer: Layer) -> Hashable:
 
 def is_bias(layer: Layer) -> bool:
     return words.split_role(layer.lead.address)[1] == "bias" or (layer.home is not None and layer.name.endswith("bias"))
+
+
+def _differ_in(role: Role, match: Match) -> bool:
+    sides = (match.sources, match.targets)
+    if match.wiring.window or match.special or not all(role in layer.parts for side in sides for layer in side):
+        return False
+    return len({sum(prod(layer.parts[role].shape) for layer in side) for side in sides}) > 1
+
+
+def _is_backwards(match: Match) -> bool:
+    """Whether it fits only against what is known of both layers' axes."""
+    source, target = match.sources[0], match.targets[0]
+    if source.depth != 2 or target.depth != 2 or not (source.axes and target.axes):
+        return False
+    return all(layout[0].transposes == (source.axes == target.axes) for layout in match.layouts)
 
 
 def _family(layer: Layer) -> str | None:

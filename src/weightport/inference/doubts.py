@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
@@ -10,7 +11,7 @@ from weightport.inference.arrangements import Arrangement
 from weightport.inference.catalog import Catalog
 from weightport.inference.findings import Finding
 from weightport.inference.headers import Choice
-from weightport.inference.layers import Layer
+from weightport.inference.layers import Layer, words_of
 from weightport.inference.matches import Match, as_matrix
 from weightport.inference.variations import relaid, reordered
 
@@ -28,6 +29,7 @@ class Doubts:
         self._has_positions = any("position" in layer.words and layer.rank > 1 for layer in sources)
         self._has_positions |= any("relative" in layer.words for layer in sources)
         self._styles = _styles(choices)
+        self._holders = {layer: c.match for c in choices for layer in (*c.match.sources, *c.match.targets)}
         self._known: dict[Match, list[str]] = {}
 
     def findings(self) -> list[Finding]:
@@ -38,7 +40,9 @@ class Doubts:
         if first not in self._known:
             self._known[first] = list(self._doubts(self._styled(first), choice.rivals))
         if doubts := self._known[first]:
-            rivals = (rival for rival in choice.rivals if first.first in rival.targets and not _outnames(first, rival))
+            rivals = (
+                rival for rival in choice.rivals if first.first in rival.targets and not self._outnames(first, rival)
+            )
             others = chain(
                 reordered(match), map(self._styled, rivals), () if self._knows_layout(match) else relaid(match)
             )
@@ -57,7 +61,7 @@ class Doubts:
             and self._conventions[0] == self._conventions[1]
             and source.shape == target.shape
         )
-        is_open = not all(_outnames(match, rival) for rival in rivals)
+        is_open = not all(self._outnames(match, rival) for rival in rivals)
         doubts = {
             "other tensors fit as well, and the names do not decide": is_open and not is_same,
             "only a run shows the order of the pieces": match.is_fused
@@ -70,14 +74,24 @@ class Doubts:
         }
         yield from (doubt for doubt, applies in doubts.items() if applies)
 
+    def _outnames(self, match: Match, rival: Match) -> bool:
+        """Whether some word speaks for the match and none for its rival, which would trade places with another."""
+        own, other = _shared_words(match.sources, match.targets), _shared_words(rival.sources, rival.targets)
+        held = (self._holders.get(layer) for layer in (*rival.sources, *rival.targets))
+        partner = next((found for found in held if found and found.first is not match.first), None)
+        if partner is None or own > other:
+            return own > other
+        traded = _shared_words(match.sources, partner.targets) + _shared_words(partner.sources, match.targets)
+        return own + _shared_words(partner.sources, partner.targets) > traded
+
     def _styled(self, match: Match) -> Match:
         """Square matrices are stored as the other matrices of their class are."""
         return match.arranged_like(self._styles[match.sort]) if match.sort in self._styles else match
 
     def _knows_layout(self, match: Match) -> bool:
-        source, target = match.sources[0], match.first
-        if len(match.layouts) == 1:
+        if len(match.layouts) <= 1:
             return True
+        source, target = match.sources[0], match.first
         if source.is_loose or target.is_loose or source.depth != target.depth:
             return False
         if source.depth == 2:
@@ -101,8 +115,7 @@ class Doubts:
         return is_recurrent or is_named_so or (source.depth == 2 and self._catalog.may_be_fused(source))
 
     def _may_be_rotary(self, match: Match) -> bool:
-        named = frozenset().union(*(layer.words for layer in (*match.sources, *match.targets)))
-        return not self._has_positions and bool(named & {"query", "key"})
+        return not self._has_positions and bool(words_of((*match.sources, *match.targets)) & {"query", "key"})
 
     def _may_read_an_image(self, source: Layer) -> bool:
         inputs = as_matrix(source, source.output_axis)[-1 - source.output_axis]
@@ -127,12 +140,5 @@ def _styles(choices: Sequence[Choice]) -> dict[tuple[str, ...], Arrangement]:
     return {sort: next(iter(found.values())) for sort, found in forced.items() if len(found) == 1}
 
 
-def _outnames(match: Match, rival: Match) -> bool:
-    """Whether some word speaks for the match against its rival, and none for the rival."""
-    own, other = _shared_words(match), _shared_words(rival)
-    return own > other
-
-
-def _shared_words(match: Match) -> frozenset[str]:
-    sources, targets = (frozenset().union(*(layer.words for layer in side)) for side in (match.sources, match.targets))
-    return sources & targets
+def _shared_words(sources: Sequence[Layer], targets: Sequence[Layer]) -> Counter[str]:
+    return Counter(words_of(sources) & words_of(targets))

@@ -83,8 +83,9 @@ def _harmonized(sources: Series, targets: Series) -> list[Series]:
         lengths = {(len(members), first.depth) for first, members in others.items()}
         result = {}
         for first, members in own.items():
-            fitting = [length for length, depth in lengths if depth == first.depth and len(members) % length == 0]
-            hands = len(members) // max(fitting) if max(fitting, default=1) > 1 else 1
+            count, theirs = len(members), [length for length, depth in lengths if depth == first.depth and length > 1]
+            is_dealt = not any(length % count == 0 for length in theirs)
+            hands = min((count // length for length in theirs if is_dealt and count % length == 0), default=1)
             result |= {members[hand]: members[hand::hands] for hand in range(hands)}
         return result
 

@@ -105,7 +105,8 @@ def _from_headers(source: Side, target: Side, hints: Hints) -> Recipe:
 def _from_runs(source: Side, target: Side, hints: Hints, reference: Trace, bench: Bench) -> Recipe:
     survey = bench.survey()
     names = source_names(reference, source.tensors)
-    usages = Usage(reference, names), Usage(survey, {name: target.ties.get(name, name) for name in target.tensors})
+    own_names = {name: target.ties.get(name, name) for name in target.tensors}
+    usages = Usage(reference, names, bench.source_values), Usage(survey, own_names, bench.own_values)
     ours, theirs = (usage.sliced(parts) for usage, parts in zip(usages, _parts(source, target, hints), strict=True))
     sources = usages[0].layers(unstacked(ours, theirs), each_use=True)
     targets = usages[1].layers(unstacked(theirs, ours), each_use=False)

@@ -128,6 +128,10 @@ def _accompanies(part: Part, lead: Part) -> bool:
     return prod(lead.shape) % (prod(part.shape) or 1) == 0
 
 
+def words_of(layers: Iterable[Layer]) -> frozenset[str]:
+    return frozenset().union(*(layer.words for layer in layers))
+
+
 def numbered(layers: Iterable[Layer]) -> list[Layer]:
     return [replace(layer, position=position) for position, layer in enumerate(layers)]
 
@@ -137,25 +141,30 @@ def unstacked(parts: Sequence[Part], others: Sequence[Part]) -> list[Part]:
     depths, sizes = _repeat_counts(others), {prod(other.shape) for other in others}
     beneath: dict[str, list[Part]] = {}
     for part in parts:
-        for prefix in _prefixes(part.address):
+        for prefix in _prefixes(part):
             beneath.setdefault(prefix, []).append(part)
 
     def is_stack(members: Sequence[Part]) -> bool:
-        leading = {member.shape[:1] for member in members}
-        largest = max(members, key=lambda member: prod(member.shape)).shape
-        is_whole = prod(largest) in sizes or any(member.weight.index for member in members)
-        return len(leading) == 1 and len(largest) > 2 and largest[0] in depths and not is_whole
+        whole = [member for member in members if not member.weight.index]
+        leading = {member.shape[:1] for member in whole}
+        if cut := Counter(member.weight.name for member in members if member.weight.index):
+            return leading == {
+                (count,) for count in cut.values()
+            }  # The run has shown that their neighbours are stacks.
+        largest = max((member.shape for member in whole), key=prod)
+        return len(leading) == 1 and len(largest) > 2 and largest[0] in depths and prod(largest) not in sizes
 
     stacks = {prefix for prefix, members in beneath.items() if is_stack(members)}
     result = []
     for part in parts:
-        prefix = next((prefix for prefix in _prefixes(part.address) if prefix in stacks), None)
+        prefix = next((prefix for prefix in _prefixes(part) if prefix in stacks and not part.weight.index), None)
         result += [part] if prefix is None else [_slice(part, prefix, index) for index in range(part.shape[0])]
     return result
 
 
-def _prefixes(address: str) -> list[str]:
-    return [address[: separator.start()] for separator in re.finditer(r"[./]", address)] + [address]
+def _prefixes(part: Part) -> list[str]:
+    address = part.address.split(".", sum(place is not None for place in part.weight.index))[-1]
+    return ["", *(address[: separator.start()] for separator in re.finditer(r"[./]", address)), address]
 
 
 def _slice(part: Part, prefix: str, index: int) -> Part:

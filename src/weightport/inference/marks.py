@@ -22,6 +22,8 @@ from weightport.tracing.traces import Call, Trace
 
 EXACT = 2e-5
 """Rounding in float32 explains errors up to here."""
+_NEAR = 0.15
+"""An activation this near to another is that one, give or take an earlier fault."""
 _SAMPLES = 8192
 
 
@@ -92,7 +94,7 @@ class Reading:
         return mark.side == "input" or (match.is_complete and all(map(_shows_bias, (*match.sources, *match.targets))))
 
     def stray(self, mark: Mark) -> Match | None:
-        """A better match for the layer, if its input is that of another source layer than its own."""
+        """A better match for the layer, if its input is another source layer's or has its features in another order."""
         self.error(mark)
         return self._strays.get(mark)
 
@@ -122,17 +124,21 @@ class Reading:
         layer = mark.layers[0]
         match = self.guess.of[layer]
         for array in self.arrays(mark):
-            own = nearest(array, _inputs(match.sources))
-            if own <= EXACT:
-                return own
-            options = [option for option in self._catalog.options(layer) if self._is_open(option, layer)]
-            pool = {id(other): other for option in options for other in _inputs(option.sources)}
-            best = closest(array, (other for other in pool.values() if other.size == array.size))
-            other = distance(best)
-            if best and other < min(own / 4, 0.3):
-                fed = [option for option in options if all(_reads(source, best) for source in option.sources)]
-                self._strays.update({mark: fed[0]} if fed else {})
-            return min(own, other)
+            alignment = closest(array, _inputs(match.sources))
+            error = distance(alignment)
+            if error > EXACT:
+                options = [option for option in self._catalog.options(layer) if self._is_open(option, layer)]
+                pool = {id(other): other for option in options for other in _inputs(option.sources)}
+                best = closest(array, (other for other in pool.values() if other.size == array.size))
+                fed = [option for option in options if best and all(_reads(one, best) for one in option.sources)]
+                if fed and distance(best) < min(error / 4, _NEAR):
+                    match, alignment = self.guess.styled(fed[0]), best
+                error = min(error, distance(best))
+            if alignment and error < _NEAR and layer.rank == 1 and len(match.sources) == 1:
+                match = match.rewired(pairs=alignment.layout.pairs)  # A gain is reordered as its input is.
+            if match != self.guess.of[layer] and match.fits:
+                self._strays[mark] = match
+            return error
         return UNRELATED
 
     def _is_open(self, option: Match, layer: Layer) -> bool:

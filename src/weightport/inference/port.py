@@ -75,7 +75,7 @@ def port(
     expected = trace(reference, run_reference, products=True)
     recipe = infer(weights, into, reference=expected, run=run, hints=hints, **options)
     loaded, _ = load(weights, into=frameworks.copy(into), recipe=recipe.accept(), **options)
-    result = Port(loaded, recipe, compare(expected, trace(loaded, run)))
+    result = Port(loaded, recipe, compare(expected, trace(loaded, run, products=True)))
     if not result.ok:
         raise PortError(result)
     return Port(load(weights, into=into, recipe=recipe, **options)[0], recipe, result.comparison)

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import chain, islice, permutations, zip_longest
+from dataclasses import dataclass
+from itertools import chain, islice, zip_longest
 
 from weightport.inference.catalog import feed
 from weightport.inference.guessing import Guess
 from weightport.inference.layers import Layer
-from weightport.inference.marks import EXACT, Mark, Reading
+from weightport.inference.marks import EXACT, Reading
 from weightport.inference.matches import Match
 from weightport.inference.trials import Trial, Trials
-from weightport.inference.variations import Sizes, relaid, reordered, shifted
-
-Move = Sequence[Match]
-"""Matches to make at once."""
+from weightport.inference.variations import Move, Sizes, mirrored, relaid, reordered, reshuffled, shifted
 
 LOOKAHEAD = 4
 """Marks past a fault that count too, since the fault's own may have no twin in the reference."""
 _LOOKBACK = 24
 _LEAST_GAIN = 0.03
+_GROSS = 0.15
+"""A wrong layout, gain or interleaving puts a mark at least this far off."""
 _MOST_SUSPECTS = 8
 _MOST_RIVALS = 6
+_MOST_LAYOUTS = 24
 _MOST_TRIALS = 500
 
 
@@ -33,29 +33,32 @@ class Fault:
     noise: float
     """The error that the marks before it have."""
     tolerance: float
+    cleared: frozenset[str]
+    """The series of the layers that earlier repairs have varied in vain."""
 
 
 class Repair:
     def __init__(self, trials: Trials, sizes: Sizes, reading: Reading, fault: Fault) -> None:
         self._trials, self._sizes, self._fault = trials, sizes, fault
-        self._mark = trials.marks[fault.index]
-        self._passed = trials.marks[: fault.index + 1]
+        self._mark, self._passed = trials.marks[fault.index], trials.marks[: fault.index + 1]
         self._position = max((layer.position for mark in self._passed for layer in mark.layers), default=-1)
         self._window = range(max(fault.index - _LOOKBACK, 0), min(fault.index + LOOKAHEAD + 1, len(trials.marks)))
         self._best = trials.scored(reading, self._window)
         self._tried: set[tuple[Match, ...]] = set()
+        self.varied: set[str] = set()
+        """The series of the layers that were suspected."""
 
     def best(self) -> Reading:
         """Take the best of each batch of moves. Rarer kinds are tried only once the usual ones gain nothing."""
         if stray := self._best.reading.stray(self._mark):
-            self._best = self._trials.attempt(
-                self._guess.changed([self._guess.styled(stray)], self._position), self._window
-            )
-            if self._best.reading.error(self._mark) <= self._fault.tolerance:
+            decided = self._guess.changed([stray], self._position)
+            self._best = self._trials.attempt(decided, self._window)
+            if self._error(self._best) <= self._fault.tolerance:
                 return self._best.reading
         while not self._is_solved(self._best):
             suspects = self._suspects()
-            if not any(self._improve(batches) for batches in (self._usual(suspects), self._rare(suspects))):
+            self.varied.update(layer.series for layer in suspects if self._has_run(layer))
+            if not (self._improve(self._usual(suspects)) or self._improve([self._rare(suspects)])):
                 break
         return self._best.reading
 
@@ -63,130 +66,114 @@ class Repair:
     def _guess(self) -> Guess:
         return self._best.reading.guess
 
+    def _error(self, trial: Trial) -> float:
+        return trial.reading.error(self._mark)
+
     def _is_solved(self, trial: Trial) -> bool:
-        noise = self._fault.noise
-        goal = max(EXACT, 2 * noise if noise < 5 * EXACT else 0)
-        return trial.reading.error(self._mark) <= goal
+        """In a noisy run, a wrong choice can look as good as the right one until the two are compared."""
+        return self._error(trial) <= max(EXACT, min(2 * self._fault.noise, 5 * EXACT))
 
     def _improve(self, batches: Iterable[Iterable[Move]]) -> bool:
         before = self._best
         for batch in batches:
-            guess, score = self._guess, self._best.score - _LEAST_GAIN
-            for trial in self._try(guess, batch):
-                if trial.score < score:
-                    self._best, score = trial, trial.score
-                    if self._is_solved(trial) or self._is_leap(trial, before):
+            for trial in self._try(self._guess, batch):
+                if trial.score < min(self._best.score, before.score - _LEAST_GAIN):
+                    self._best = trial
+                    if self._is_solved(trial) or 8 * self._error(trial) < self._error(before):
                         return True
         return self._best is not before
 
-    def _is_leap(self, trial: Trial, before: Trial) -> bool:
-        """Whether it is so much better that the rest of its batch can wait."""
-        error = trial.reading.error(self._mark)
-        return error <= self._fault.tolerance and 4 * error < before.reading.error(self._mark)
-
     def _try(self, guess: Guess, moves: Iterable[Move]) -> Iterator[Trial]:
         for move in moves:
-            is_new = any(guess.of[match.first].links != match.links for match in move if match.special or match.fits)
-            if is_new and all(match.special or match.fits for match in move) and len(self._tried) < _MOST_TRIALS:
+            if all(match.special or match.fits for match in move) and len(self._tried) < _MOST_TRIALS:
                 decided = tuple(guess.changed(move, self._position))
-                if decided not in self._tried:
+                if decided not in self._tried and any(guess.of[match.first].links != match.links for match in move):
                     self._tried.add(decided)
                     yield self._trials.attempt(decided, self._window)
 
-    def _suspects(self) -> list[Layer]:
-        """The layers that could be at fault, the likeliest first."""
-        reading, mark = self._best.reading, self._mark
-        marks = {
-            (layer, other.side): other for other in self._trials.marks[: self._window.stop] for layer in other.layers
-        }
-
-        def is_good(layer: Layer, side: str) -> bool:
-            return (layer, side) in marks and reading.error(marks[layer, side]) <= self._fault.tolerance
-
-        if mark.side == "output" and is_good(mark.layers[0], "input") and self._guess.of[mark.layers[0]].is_complete:
-            return list(mark.layers)
-        suspects: dict[str, Layer] = {}
-        for layer in self._by_nearness():
-            is_sure = is_good(layer, "input") and is_good(layer, "output") and not self._is_ambiguous(layer)
-            if not is_sure and len(suspects) < _MOST_SUSPECTS * (1 + layer.is_loose):
-                suspects.setdefault(layer.series, layer)
-        return list(suspects.values())
-
-    def _by_nearness(self) -> list[Layer]:
-        """The layers that have run, the latest first; of one call's loose layers, the first."""
-        begun = self._mark.needs or 1 << 62
-        layers = [layer for layer in self._guess.of if layer.call and layer.call.index < begun]
-        ended = {layer: place for place, mark in enumerate(self._passed) for layer in mark.layers}
-        own = self._mark.layers if self._mark.side == "input" else ()
-        now = len(self._passed) - 2.5
-        return sorted(
-            layers,
-            key=lambda layer: (-(now - 1 if layer in own else ended.get(layer.home or layer, now)), layer.position),
+    def _is_good(self, layer: Layer, side: str) -> bool:
+        index = self._trials.indices.get((layer, side), self._window.stop)
+        return (
+            index < self._window.stop and self._best.reading.error(self._trials.marks[index]) <= self._fault.tolerance
         )
 
-    def _is_ambiguous(self, layer: Layer) -> bool:
-        match = self._guess.of[layer]
-        return match.is_fused or not match.sources or self._trials.guesser.catalog.is_ambiguous(match.sources[0])
+    def _has_run(self, layer: Layer) -> bool:
+        return self._mark.side != "input" or (layer.home or layer) not in self._mark.layers
+
+    def _suspects(self) -> list[Layer]:
+        """The layers that could be at fault, the likeliest first."""
+        own = self._mark.layers
+        if self._mark.side == "output" and self._is_good(own[0], "input"):
+            return [layer for layer in (*own, *own[0].singles.values()) if layer in self._guess.of]
+        suspects: dict[str, Layer] = {}
+        for layer in self._by_nearness():
+            is_sure = self._is_good(layer, "output") and not self._is_ambiguous(self._guess.of[layer])
+            if (
+                not is_sure
+                and (self._has_run(layer) or self._error(self._best) > _GROSS)
+                and len(suspects) < _MOST_SUSPECTS * (1 + layer.is_loose)
+            ):
+                suspects.setdefault(layer.series, layer)
+        return [layer for series, layer in suspects.items() if series not in self._fault.cleared]
+
+    def _by_nearness(self) -> list[Layer]:
+        """The layers that have begun to run, the latest first."""
+        now, begun = self._fault.index, self._mark.needs
+
+        def age(layer: Layer) -> float:
+            ended = self._trials.indices.get((layer.home or layer, "output"), now + 1)
+            # A loose tensor may have been used at any time since its module began. The mark's own layer has not run.
+            return now - ended if ended <= now else 1.5 if layer.is_loose else _LOOKBACK / 2
+
+        layers = [layer for layer in self._guess.of if layer.call and (begun is None or layer.call.index < begun)]
+        return sorted(layers, key=lambda layer: (age(layer), layer.position))
+
+    def _is_ambiguous(self, match: Match) -> bool:
+        is_plain = len(match.sources) == len(match.targets) and not match.first.is_loose and match.is_complete
+        return not is_plain or self._trials.guesser.catalog.is_ambiguous(match.sources[0])
 
     def _usual(self, suspects: Sequence[Layer]) -> Iterator[Iterable[Move]]:
         for layer in suspects:
             if match := self._guess.of.get(layer):
-                others = chain(reordered(match), islice(relaid(match), _MOST_RIVALS * 4), self._rivals(layer, suspects))
-                yield ([other] for other in others)
+                biases = mirrored(layer, suspects, self._guess)
+                layouts = () if self._is_good(layer, "output") else islice(relaid(match), _MOST_LAYOUTS)
+                yield ([other] for other in chain(reordered(match), layouts, biases, self._rivals(layer, suspects)))
 
     def _rivals(self, layer: Layer, suspects: Sequence[Layer]) -> Iterator[Match]:
-        """The likeliest other sources, leaving out those that innocent layers have."""
+        """The likeliest other sources, leaving out those that innocent layers have and those with other inputs."""
         guess, own = self._guess, self._guess.of[layer]
-        mark = next((mark for mark in self._passed if mark.side == "input" and layer in mark.layers), None)
-        is_fed = mark is not None and self._best.reading.error(mark) <= self._fault.tolerance
-        feeds = {feed(source) for source in own.sources}
+        feeds = {feed(source) for source in own.sources} if self._is_good(layer, "input") else None
+        accused = {other.series for other in suspects}
+
+        def is_available(other: Layer) -> bool:
+            holder = guess.holders.get(other.lead)
+            if holder is None or holder.first.position > self._position or holder.first.is_loose:
+                return True
+            return holder is own or (holder.first.series in accused and holder.first.series != layer.series)
 
         def is_possible(match: Match) -> bool:
-            holders = [guess.holders.get(other.lead) for other in (*match.sources, *match.targets)]
-            is_taken = any(
-                held
-                and held.first.position <= self._position
-                and not held.first.is_loose
-                and not set(held.targets) & set(suspects)
-                for held in holders
-            )
-            reads_same = all(source.is_loose or feed(source) in feeds for source in match.sources)
-            return (
-                (not is_taken or bool(match.wiring.window))
-                and (reads_same or not is_fed)
-                and (match.sources, match.targets, match.wiring.window) != (own.sources, own.targets, own.wiring.window)
-            )
+            is_own = {*match.sources, *match.targets} == {*own.sources, *own.targets}
+            if match.wiring.window:
+                return match.wiring.window != own.wiring.window or not is_own
+            reads_same = feeds is None or all(source.is_loose or feed(source) in feeds for source in match.sources)
+            return reads_same and not is_own and all(map(is_available, (*match.sources, *match.targets)))
 
         ranked = self._trials.guesser.ranked(layer, guess)
         yield from islice((match for match in ranked if match.sources and is_possible(match)), _MOST_RIVALS)
         yield from (match for match in ranked if not match.sources and layer.is_loose)
 
-    def _rare(self, suspects: Sequence[Layer]) -> Iterator[Iterable[Move]]:
+    def _rare(self, suspects: Sequence[Layer]) -> Iterator[Move]:
+        """A move of each kind in turn."""
         matches = list(dict.fromkeys(self._guess.of[layer] for layer in suspects if layer in self._guess.of))
-        is_off = self._best.reading.error(self._mark) > self._fault.tolerance
+        matches = sorted((match for match in matches if not match.special), key=lambda match: match.first.position)
+        ambiguous = [match for match in matches if self._is_ambiguous(match)]
         is_own = self._mark.side == "output" and not self._mark.layers[0].is_loose
-        ambiguous = [match for match in matches if self._is_ambiguous(match.first) or match.first.is_loose]
-        # Only a layer's own output shows that its gain is shifted or its inputs are flattened in another order.
-        local = [match for match in matches if match.first.is_loose or match.first in self._mark.layers]
-        kinds: list[Iterable[Move]] = [] if is_own else [self._sizes.rotated(sorted(ambiguous, key=_place))]
-        if is_off:
-            kinds += [([other] for other in self._sizes.interleaved(match)) for match in ambiguous]
-            kinds += [([other] for other in chain(shifted(match), self._sizes.reflattened(match))) for match in local]
-            kinds.append(_reshuffled([match for match in matches if not match.is_fused and match.sources]))
-        yield (move for moves in zip_longest(*kinds) for move in moves if move)
-
-
-def _place(match: Match) -> int:
-    return match.first.position
-
-
-def _reshuffled(matches: Sequence[Match]) -> Iterator[Move]:
-    """Every way to deal out matrices of one shape, for when nothing shows until several are right at once."""
-    alike: dict[object, list[Match]] = {}
-    for match in matches:
-        if match.first.rank > 1 and (match.first.is_loose or match.sources[0].is_loose):
-            alike.setdefault((match.first.size, match.sources[0].shape), []).append(match)
-    for group in (group[:4] for group in alike.values() if len(group) > 1):
-        for sources in permutations(match.sources for match in group):
-            for layout in (0, 1):
-                yield [replace(match, sources=own, layout=layout) for match, own in zip(group, sources, strict=True)]
+        kinds: list[Iterable[Move]] = [] if is_own else [self._sizes.rotated(ambiguous)]
+        if self._error(self._best) > _GROSS:
+            may_be_fused = self._trials.guesser.catalog.may_be_fused
+            fused = [match for match in ambiguous if match.is_fused or may_be_fused(match.sources[0])]
+            unproved = [match for match in matches if not self._is_good(match.first, "output")]
+            variants = [*map(self._sizes.interleaved, fused), *map(shifted, unproved)]
+            variants += [self._sizes.reflattened(match) for match in unproved if match.first in self._mark.layers]
+            kinds += [*(([other] for other in others) for others in variants), reshuffled(matches)]
+        return (move for moves in zip_longest(*kinds) for move in moves if move)

@@ -15,6 +15,9 @@ from weightport.tracing.traces import Weight
 
 Action = Literal["from", "read", "drop", "leave", "make"]
 
+_FEW_RULES = 24
+"""Up to here, rules are easier to read with one layer in each."""
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -57,6 +60,8 @@ class Rule:
     when: list[str]
     values: list[dict[str, int]]
     """Of the captures, for each entry."""
+    members: Sequence[Rule] = ()
+    """The rules that were merged into this one."""
 
     @property
     def example(self) -> Entry:
@@ -171,17 +176,19 @@ def _terms_by_weight(entry: Entry, terms: Sequence[Term]) -> list[list[Term]]:
 def _merged(rules: Sequence[Rule]) -> list[Rule]:
     """Makes one rule of those that do the same to names that differ in one segment: `norm.{weight,bias}`."""
     for segment in (-1, -2):
+        if segment < -1 and len(rules) <= _FEW_RULES:
+            break
         groups: dict[object, list[Rule]] = {}
         for place, rule in enumerate(rules):
             groups.setdefault(_likeness(rule, segment) or place, []).append(rule)
-        rules = [_joined(group) for group in groups.values()]
+        rules = [joined(group) for group in groups.values()]
     return list(rules)
 
 
 def _likeness(rule: Rule, segment: int) -> tuple[object, ...] | None:
     entry = rule.example
     sides = [_grouped(names) for names in (rule.sources, rule.targets) if names]
-    if len(entry.sources) != 1 or len(entry.targets) > 1 or entry.is_guess or len(rule.sources) > 1:
+    if len(entry.sources) != 1 or len(entry.targets) > 1 or len(rule.sources) > 1 or (entry.is_guess and segment < -1):
         return None
     around = []
     for name in sides:
@@ -192,10 +199,12 @@ def _likeness(rule: Rule, segment: int) -> tuple[object, ...] | None:
     return (entry.action, entry.comment, *around, repr((rule.ops, rule.when, rule.values, entry.keys)))
 
 
-def _joined(rules: Sequence[Rule]) -> Rule:
-    sources, targets = ([name for rule in rules for name in getattr(rule, side)] for side in ("sources", "targets"))
+def joined(rules: Sequence[Rule]) -> Rule:
     return replace(
-        rules[0], entries=[entry for rule in rules for entry in rule.entries], sources=sources, targets=targets
+        rules[0],
+        sources=[name for rule in rules for name in rule.sources],
+        targets=[name for rule in rules for name in rule.targets],
+        members=[member for rule in rules for member in rule.members or [rule]],
     )
 
 

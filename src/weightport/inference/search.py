@@ -6,6 +6,8 @@ it. So the work grows linearly with depth.
 
 from __future__ import annotations
 
+from collections import Counter
+
 from weightport.inference.marks import EXACT, Reading
 from weightport.inference.repair import LOOKAHEAD, Fault, Repair
 from weightport.inference.trials import Trials
@@ -26,6 +28,7 @@ class Search:
         self._errors: list[float] = []
         self._examined: set[tuple[str, ...]] = set()
         self._hopeless: dict[tuple[str, ...], float] = {}
+        self._vain_attempts: Counter[str] = Counter()
         self._failures = 0
 
     def solve(self) -> Reading:
@@ -37,13 +40,13 @@ class Search:
                 reach = 2 * index + _FIRST_REACH
                 reading = trials.read(reading.guess, reach)
             if self._needs_repair(reading, index):
-                repaired = Repair(trials, self._sizes, reading, Fault(index, self._noise, self._tolerance)).best()
+                repaired = self._repaired(reading, index)
                 if repaired is not reading:
                     reading, reach = repaired, index + LOOKAHEAD
-                self._note_repair(reading, index)
             elif reading.has_twin(mark) and reading.error(mark) <= self._tolerance:
                 self._errors.append(reading.error(mark))
                 self._failures = 0
+            self._examined.add(mark.series)
         return reading
 
     @property
@@ -77,11 +80,21 @@ class Search:
         is_inherited = before.call is mark.call and reading.error(mark) < min(2 * reading.error(before), 0.9)
         return mark.side == "output" and is_inherited
 
-    def _note_repair(self, reading: Reading, index: int) -> None:
+    def _repaired(self, reading: Reading, index: int) -> Reading:
         mark = self._marks[index]
-        error = reading.error(mark)
-        self._examined.add(mark.series)
+        before = reading.error(mark)
+        # A layer that was varied in vain gets a second chance only where the error leaps.
+        chances = 2 if before > self._tolerance and not self._failures else 1
+        cleared = frozenset(series for series, count in self._vain_attempts.items() if count >= chances)
+        repair = Repair(self._trials, self._sizes, reading, Fault(index, self._noise, self._tolerance, cleared))
+        repaired = repair.best()
+        if mark.series in self._examined and not reading.stray(mark) and repaired.error(mark) > before / _JUMP:
+            repaired = reading  # A small gain is no reason for a block to differ from those before it.
+        error = repaired.error(mark)
+        if error > _JUMP * EXACT:
+            self._vain_attempts.update(repair.varied)
         if error > self._tolerance:
             self._hopeless[mark.series] = error
         self._failures = self._failures + 1 if error > self._tolerance else 0
         self._errors.append(error)
+        return repaired

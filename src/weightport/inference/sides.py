@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any
 
 from weightport import frameworks
+from weightport.comparison.numerics import relative_error, single
 from weightport.inference import layers as grouping
 from weightport.inference.layers import Layer, Part
 from weightport.tensors.checkpoint import Checkpoint
+from weightport.tensors.tensor import Tensor
 from weightport.tracing.traces import Call, Trace, Weight
 
 # Upper case marks kernel axes that run backwards.
@@ -63,9 +65,10 @@ class Side:
 class Usage:
     """Which calls of a run use which tensors."""
 
-    def __init__(self, trace: Trace, names: Mapping[str, str]) -> None:
+    def __init__(self, trace: Trace, names: Mapping[str, str], values: Callable[[Weight], Tensor]) -> None:
         """`names` gives the side's name for each weight of the trace that it has."""
-        self.trace = trace
+        self.trace, self._values = trace, values
+        self._seen_axes: dict[str, str | None] = {}
         self._calls: dict[Weight, list[Call]] = {}
         self._addresses: dict[str, dict[tuple[int | None, ...], str]] = {}
         self._busy: set[int | None] = set()
@@ -74,7 +77,7 @@ class Usage:
                 self._busy.add(call.parent)
         for call in trace.calls:
             for local, weight in call.weights.items():
-                if weight.name in names:
+                if weight.name in names and (call.type != "product" or local == "weight"):
                     self._note(call, local, weight, names[weight.name])
 
     def _note(self, call: Call, local: str, weight: Weight, name: str) -> None:
@@ -118,7 +121,24 @@ class Usage:
         is_own = call.type == "product" or stands_alone or (call.path == layer.name and bool(call.kind))
         layer = replace(layer, parts=parts, call=call, is_loose=not is_own)
         owner = self.trace.calls[call.parent] if call.type == "product" and call.parent is not None else call
-        return _described(layer, self.trace.framework, owner.type, call.kind if is_own else None)
+        layer = _described(layer, self.trace.framework, owner.type, call.kind if is_own else None)
+        is_handwritten = call.type == "product" and call.kind == "linear"
+        if is_handwritten and layer.series not in self._seen_axes:
+            self._seen_axes[layer.series] = _axes_seen(self._values(layer.lead.weight), call)
+        return replace(layer, axes=self._seen_axes.get(layer.series) or layer.axes)
+
+
+def _axes_seen(weight: Tensor, product: Call) -> str | None:
+    """Whether a hand-written product reads its weight's first axis or its last."""
+    inputs, outputs = (next(iter(arrays.values()), None) for arrays in (product.inputs, product.outputs))
+    if inputs is None or outputs is None or weight.ndim < 2 or not inputs.ndim:
+        return None
+    reads_first, reads_last = (inputs.shape[-1] == weight.shape[axis] for axis in (0, -1))
+    if reads_first and reads_last and weight.ndim == 2 and inputs.shape == outputs.shape:
+        x, y = (single(array.reshape(-1, array.shape[-1])[-1]) for array in (inputs, outputs))
+        matrix = single(weight.numpy())
+        return "io" if relative_error(x @ matrix, y) < relative_error(matrix @ x, y) else "oi"
+    return None if reads_first == reads_last else "io" if reads_first else "oi"
 
 
 def _described(layer: Layer, convention: str | None, class_name: str, kind: str | None) -> Layer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from weightport.tracing import Trace
 
 _COST_OF_ODDNESS = 0.5
 """Among many unusual wirings one is always a little better by luck, so each must earn this much."""
+_ROTARY = re.compile("rope|rotary", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,9 @@ class Trial:
 class Trials:
     def __init__(self, bench: Bench, guesser: Guesser, marks: Sequence[Mark], reference: Trace) -> None:
         self.marks, self.guesser = marks, guesser
+        self.indices = {(layer, mark.side): index for index, mark in enumerate(marks) for layer in mark.layers}
         self._bench, self._reference = bench, reference
+        self._is_rotary = any(_ROTARY.search(call.type) for call in reference.calls)
         outputs = [array for mark in marks if mark.call for array in mark.call.outputs.values()]
         coarsest = max((spacing(array.dtype) for array in (*outputs, *reference.outputs.values())), default=0)
         self.floor = max(EXACT, 3 * coarsest)
@@ -44,11 +48,14 @@ class Trials:
         reading = self.read(self.guesser.complete(decided), window[-1])
         for index in window:
             if stray := reading.stray(self.marks[index]):
-                decided = reading.guess.changed([reading.guess.styled(stray)], stray.first.position)
+                decided = reading.guess.changed([stray], stray.first.position)
                 reading = self.read(self.guesser.complete(decided), window[-1])
         return self.scored(reading, window)
 
     def scored(self, reading: Reading, window: range) -> Trial:
         errors = sum(math.log(max(reading.error(self.marks[index]), EXACT)) for index in window)
-        oddities = {(match.first.series, match.oddness) for match in reading.guess.of.values()}
-        return Trial(reading, errors + _COST_OF_ODDNESS * sum(oddness for _, oddness in oddities))
+        oddities = {match.first.series: self._oddness(match) for match in reversed(reading.guess.matches)}
+        return Trial(reading, errors + _COST_OF_ODDNESS * sum(oddities.values()))
+
+    def _oddness(self, match: Match) -> float:
+        return match.oddness - 0.95 * (self._is_rotary and bool(match.wiring.pairs))

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import combinations, permutations
 from math import gcd
 
 from weightport.comparison.layouts import divisors
+from weightport.inference.catalog import feed
+from weightport.inference.guessing import Guess
+from weightport.inference.layers import Layer, words_of
 from weightport.inference.matches import Match, as_matrix
 from weightport.tracing import Trace
 
-_MOST_GUESSES = 7
+Move = Sequence[Match]
+"""Matches to make at once."""
+
+_MOST_SIZES = 7
+_MOST_SIZES_WITH_ORDERS = 4
 _USUAL_HEAD_SIZES = (64, 128, 32, 80, 96, 256)
 
 
@@ -25,24 +32,52 @@ def reordered(match: Match) -> Iterator[Match]:
     """With its pieces in every other order."""
     if match.special:
         return
-    count = len(match.widths)
-    for order in list(permutations(range(count)))[1:]:
-        paired = tuple(sorted(order.index(piece) for piece in match.wiring.paired)) if match.wiring.pairs else (0,)
+    for order in list(permutations(range(len(match.widths))))[1:]:
         if len(match.sources) > 1:
             sources = tuple(match.sources[piece] for piece in order)
+            paired = tuple(sorted(map(order.index, match.wiring.paired))) if match.wiring.pairs else (0,)
             yield replace(match, sources=sources).rewired(paired=paired)
         elif len(match.targets) > 1:
-            targets, cut = zip(*((match.targets[piece], match.widths[piece]) for piece in order), strict=True)
-            yield replace(match, targets=targets).rewired(cut=cut)
+            targets = tuple(match.targets[piece] for piece in order)
+            yield replace(match, targets=targets).rewired(cut=tuple(match.widths[piece] for piece in order))
         else:
             yield match.rewired(order=order)
 
 
-class Sizes:
-    """Guesses at head counts and head sizes. Those that the models' settings and activations show come first."""
+def shifted(match: Match) -> Iterator[Match]:
+    """For a norm that multiplies by 1 + g on one side only."""
+    if len(match.sources) == 1 and match.first.rank == 1 and not match.sources[0].home and match.first.lead.is_float:
+        yield from (replace(match, shift=shift) for shift in (1, -1))
 
-    def __init__(self, seen: Collection[int]) -> None:
-        self._seen = seen
+
+def mirrored(vector: Layer, neighbours: Sequence[Layer], guess: Guess) -> Iterator[Match]:
+    """A loose vector as the bias of a neighbouring matrix, and so wired as that is."""
+    vectors = [layer for layer in neighbours if layer.is_loose and layer.rank == 1]
+    for match in dict.fromkeys(guess.of[layer] for layer in neighbours if layer.rank > 1 and vector in vectors):
+        biases = tuple(source.singles["bias"] for source in match.sources if "bias" in source.parts)
+        if biases and len(biases) == len(match.sources) and not match.is_complete:
+            for targets in permutations(vectors, len(match.targets)):
+                if vector in targets:
+                    yield Match(biases, targets, replace(match.wiring, axis=0))
+
+
+def reshuffled(matches: Sequence[Match]) -> Iterator[Move]:
+    """Every way to deal out loose matrices of one shape, for when nothing shows until several are right at once."""
+    alike: dict[object, list[Match]] = {}
+    for match in matches:
+        if match.first.rank > 1 and not match.is_fused and (match.first.is_loose or match.sources[0].is_loose):
+            alike.setdefault((match.first.size, match.sources[0].shape), []).append(match)
+    for group in (group[:4] for group in alike.values() if len(group) > 1):
+        for sources in permutations(match.sources for match in group):
+            for layout in (0, 1):
+                yield [replace(match, sources=own, layout=layout) for match, own in zip(group, sources, strict=True)]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """The variations that need a guess at a head size. Sizes that the models are seen to use come first."""
+
+    seen: Collection[int]
 
     @classmethod
     def seen_in(cls, *traces: Trace) -> Sizes:
@@ -52,87 +87,55 @@ class Sizes:
         return cls(settings.union(*shapes))
 
     def interleaved(self, match: Match) -> Iterator[Match]:
-        """With the pieces of the fused side stored head by head."""
-        if match.special or match.sources[0].depth < 2:
+        """With the pieces of a fused side stored head by head, or in another order."""
+        if match.sources[0].depth < 2:
             return
         if match.is_fused:
             side = "target_heads" if len(match.sources) > 1 else "source_heads"
             regrouped = [match.rewired(**{side: heads}) for heads in self._head_counts(match.widths)]
             yield from regrouped
-            yield from (other for variant in regrouped for other in reordered(variant))
-            return
+            yield from (other for variant in regrouped[:_MOST_SIZES_WITH_ORDERS] for other in reordered(variant))
         for cut in _cuts(match):
-            recut = match.rewired(cut=cut)
-            yield from reordered(recut)
+            yield from reordered(match.rewired(cut=cut))
             for heads in self._head_counts(cut):
-                yield from (
-                    recut.rewired(source_heads=heads, target_heads=1),
-                    recut.rewired(source_heads=1, target_heads=heads),
-                )
+                yield match.rewired(cut=cut, source_heads=heads, target_heads=1)
+                yield match.rewired(cut=cut, source_heads=1, target_heads=heads)
 
-    def rotated(self, matches: Sequence[Match]) -> Iterator[tuple[Match, ...]]:
+    def rotated(self, matches: Sequence[Match]) -> Iterator[Move]:
         """With the rotary pairs of two pieces reordered. That shows only when both queries and keys have it."""
-        usable = [match for match in matches if not match.special and match.sources[0].depth == 2]
-        recut = [
-            match.rewired(cut=cut)
-            for match in usable
-            if len(match.widths) == 1
-            for cut in _cuts(match)
-            if len(cut) == 3
-        ]
-        couples = [
-            *(
-                ((match, first), (match, second))
-                for match in (*usable, *recut)
-                for first, second in combinations(range(len(match.widths)), 2)
-            ),
-            *(
-                couple
-                for couple in combinations(
-                    [(match, piece) for match in usable for piece in range(len(match.widths))], 2
-                )
-                if couple[0][0] != couple[1][0]
-            ),
-        ]
-        for couple in sorted(couples, key=_unlike_query_and_key):
-            common = gcd(*(match.widths[piece] for match, piece in couple))
+        for first, second in _queries_and_keys(matches):
+            common = gcd(first.match.widths[first.index], second.match.widths[second.index])
             for size in self._ranked([size for size in divisors(common) if size > 2 and size % 2 == 0]):
                 for pairs in dict.fromkeys([(2, size // 2), (size // 2, 2)]):
-                    yield tuple(
-                        match.rewired(pairs=pairs, paired=tuple(piece for owner, piece in couple if owner is match))
-                        for match in dict.fromkeys(match for match, _ in couple)
-                    )
+                    if first.match is second.match:
+                        yield [first.match.rewired(pairs=pairs, paired=(first.index, second.index))]
+                    else:
+                        yield [piece.match.rewired(pairs=pairs, paired=(piece.index,)) for piece in (first, second)]
 
     def reflattened(self, match: Match) -> Iterator[Match]:
         """For a layer that reads a flattened image, with channels first in one model and last in the other."""
-        if not match.special and not match.is_fused and match.sources[0].depth == 2:
+        if not match.is_fused and match.sources[0].depth == 2:
             axis = -1 - match.sources[0].output_axis
             width = as_matrix(match.sources[0], axis)[axis]
-            for channels in (size for size in divisors(width)[1:-1] if size in self._seen):
+            for channels in (size for size in divisors(width)[1:-1] if size in self.seen):
                 for pairs in ((channels, width // channels), (width // channels, channels)):
                     yield match.rewired(axis=axis, pairs=pairs)
 
     def _head_counts(self, widths: Sequence[int]) -> list[int]:
         common = gcd(*widths)
         counts = [common // size for size in self._ranked(divisors(common)[1:-1])]
-        return [1, *counts, common]  # With as many heads as features, the pieces simply alternate.
+        return [*counts, common]  # With as many heads as features, the pieces simply alternate.
 
     def _ranked(self, sizes: Sequence[int]) -> list[int]:
         def doubt(size: int) -> tuple[bool, bool, bool, int]:
-            return size not in self._seen, size not in _USUAL_HEAD_SIZES, size > 256, -size
+            return size > 256, size not in self.seen, size not in _USUAL_HEAD_SIZES, -size
 
-        return sorted(sizes, key=doubt)[:_MOST_GUESSES]
-
-
-def shifted(match: Match) -> Iterator[Match]:
-    """For a norm that multiplies by 1 + g on one side only."""
-    if len(match.sources) == 1 and match.first.rank == 1 and not match.sources[0].home and match.first.lead.is_float:
-        yield from (replace(match, shift=shift) for shift in (1, -1))
+        return sorted(sizes, key=doubt)[:_MOST_SIZES]
 
 
 def _cuts(match: Match) -> Iterator[tuple[int, ...]]:
     """The pieces that a layer might consist of when both sides keep it fused."""
-    if match.is_fused:
+    if match.wiring.cut or match.is_fused:
         return
     width = sum(match.widths)
     inputs = match.sources[0].size // width
@@ -142,10 +145,29 @@ def _cuts(match: Match) -> Iterator[tuple[int, ...]]:
         yield (inputs, (width - inputs) // 2, (width - inputs) // 2)
 
 
-def _unlike_query_and_key(couple: Sequence[tuple[Match, int]]) -> tuple[int, int]:
-    """Ranks couples by the names of their pieces, and then by how early they come."""
-    said: set[str] = set()
-    for match, piece in couple:
-        for side in (match.sources, match.targets):
-            said |= side[piece].words if len(side) == len(match.widths) else set()
-    return -len(said & {"query", "key"}), sum(piece for _, piece in couple)
+@dataclass(frozen=True)
+class _Piece:
+    match: Match
+    index: int
+
+    @property
+    def words(self) -> frozenset[str]:
+        sides = [side for side in (self.match.sources, self.match.targets) if len(side) == len(self.match.widths)]
+        return words_of(side[self.index] for side in sides)
+
+
+def _queries_and_keys(matches: Sequence[Match]) -> list[tuple[_Piece, _Piece]]:
+    """The couples of pieces that could be one attention's queries and keys: those named so, or else any."""
+    usable = [match for match in matches if match.sources[0].depth == 2]
+    fused = [match.rewired(cut=cut) for match in usable for cut in _cuts(match) if len(cut) == 3]
+    siblings: dict[object, list[_Piece]] = {}
+    for match in (*usable, *fused):
+        key = match if match in fused else feed(match.sources[0])
+        siblings.setdefault(key, []).extend(_Piece(match, index) for index in range(len(match.widths)))
+    couples = []
+    for pieces in siblings.values():
+        if len(pieces) > 2 and not any(piece.match.wiring.pairs for piece in pieces):
+            named = [piece for piece in pieces if len(piece.words & {"query", "key", "value"}) == 1]
+            named = [piece for piece in named if "value" not in piece.words]
+            couples += combinations(named if len(named) == 2 else pieces, 2)
+    return couples

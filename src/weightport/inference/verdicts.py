@@ -48,7 +48,7 @@ class Judge:
         if layer.series not in self._effects:
             self._effects[layer.series] = all(self._has_effect(layer, part) for part in _pieces(match))
         if self._effects[layer.series]:
-            return "Verified: what follows it agrees with the reference, and stops agreeing if it is disturbed."
+            return "Verified: what follows agrees with the reference, and no longer does if this is disturbed."
         is_last = (
             is_plain and self._is_good(own[-1]) and not self._rivals(match, set(self._guess.matches), same_input=True)
         )

@@ -13,7 +13,7 @@ from weightport.inference import numbering
 from weightport.inference.findings import Finding
 from weightport.inference.hints import Hints
 from weightport.inference.matches import Link, Match
-from weightport.inference.rules import Action, Entry, Folder, IrregularStackError, Rule
+from weightport.inference.rules import Action, Entry, Folder, IrregularStackError, Rule, joined
 from weightport.inference.sides import Side
 from weightport.recipes import Recipe, as_recipe
 from weightport.recipes.patterns import escape
@@ -148,7 +148,7 @@ def _describe(finding: Finding) -> str:
         and match.wiring.axis != match.sources[0].output_axis,
         "One side multiplies by 1 + weight.": match.shift,
     }
-    return " ".join([*(note for note, applies in notes.items() if applies), finding.evidence])
+    return "\n".join([*(note for note, applies in notes.items() if applies), finding.evidence])
 
 
 def _renamed(entry: Entry, names: Mapping[str, str]) -> Entry:
@@ -167,7 +167,7 @@ def _commented(rules: Sequence[Rule]) -> Iterator[dict[str, Any]]:
     for rule in rules:
         entry = rule.example
         lines = [entry.comment] if entry.comment != previous or entry.is_guess else []
-        hints = [json.dumps(_hint(rule, other)) for other in entry.alternatives]
+        hints = [json.dumps(hint.written()) for hint in _hints(rule)]
         if hints:
             lines += [
                 "If it is wrong, one of these rules, given as a hint, may be right:",
@@ -177,7 +177,14 @@ def _commented(rules: Sequence[Rule]) -> Iterator[dict[str, Any]]:
         yield rule.written() | {"comment": "\n".join(lines)} | ({"guessed": True} if entry.is_guess else {})
 
 
-def _hint(rule: Rule, other: Entry) -> dict[str, Any]:
+def _hints(rule: Rule) -> Iterator[Rule]:
+    members = [[_hint(member, other) for other in member.entries[0].alternatives] for member in rule.members or [rule]]
+    for alike in zip(*members, strict=False):
+        is_one_rule = all(hint.ops == alike[0].ops and len(hint.sources) == len(hint.targets) == 1 for hint in alike)
+        yield joined(alike) if is_one_rule else alike[0]
+
+
+def _hint(rule: Rule, other: Entry) -> Rule:
     """An alternative for the rule's first entry, as a rule for all of them: its names get the same captures."""
     entry = rule.entries[0]
     known = {
@@ -193,7 +200,7 @@ def _hint(rule: Rule, other: Entry) -> dict[str, Any]:
     after = [op for op in rule.ops if isinstance(op, dict) and "stack" in op]
     sources = [pattern(weight, entry.sources or entry.targets) for weight in other.sources]
     targets = [pattern(weight, entry.targets) for weight in other.targets]
-    return Rule([other], sources, targets, [*before, *other.ops, *after], rule.when, rule.values).written()
+    return Rule([other], sources, targets, [*before, *other.ops, *after], rule.when, rule.values)
 
 
 def _flat(weights: Sequence[Weight]) -> tuple[Weight, ...]:
