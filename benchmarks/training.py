@@ -107,6 +107,13 @@ def compare(title: str, contenders: dict[str, Contender], folder: Path, runs: in
             os.sync()
         barrier()
 
+    def warm(name: str) -> None:
+        for path in filter(Path.is_file, [folder / name, *(folder / name).rglob("*")] if leads else []):
+            with open(path, "rb") as file:
+                while file.read(1 << 22):
+                    pass
+        barrier()
+
     def race(action: str, runs: int, before: Callable[[str], object]) -> dict[str, float]:
         def timed(function: Callable[[Path], object], name: str) -> None:
             function(folder / name)
@@ -118,7 +125,7 @@ def compare(title: str, contenders: dict[str, Contender], folder: Path, runs: in
         return harness.race_calls(calls, runs, before)
 
     saves = race("save", runs, clear)
-    restores = race("restore", runs + 1, lambda _: barrier())
+    restores = race("restore", runs, warm)
     stalls = race("start", min(runs, 2), clear)
     for name in contenders:
         clear(name)
@@ -184,11 +191,12 @@ def extra_memory(arrays: dict[str, np.ndarray], folder: Path) -> int:
 
 
 def main() -> None:
-    parser = harness.arguments(__doc__, runs=3)
+    parser = harness.arguments(__doc__, runs=None)
     parser.add_argument("case", choices=["large", "leaves", "sharded"], nargs="?", default="large")
     parser.add_argument("--scale", type=float, default=1, help="the size of the state, relative to the full one")
     parser.add_argument("--worker", nargs=4, help="for the processes that `sharded` starts")
     options = parser.parse_args()
+    options.runs = options.runs or (1 if options.case == "leaves" else 3)  # Orbax is slow with many leaves.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     arrays = (small_leaves if options.case == "leaves" else adam_state)(options.scale)

@@ -137,3 +137,18 @@ def test_a_newer_format_is_refused_and_never_pruned(tmp_path):
         manager.restore()
     manager.save(2, state(2))
     assert manager.steps() == [1, 2]
+
+
+@pytest.mark.parametrize(("owner", "name"), [(os, "listdir"), (Path, "read_bytes")])
+def test_a_reader_gets_the_new_step_when_the_latest_is_pruned_under_it(tmp_path, monkeypatch, owner, name):
+    writer, original = wp.CheckpointManager(tmp_path, keep=1), getattr(owner, name)
+    writer.save(1, state(1))
+
+    def overtaken(*args):
+        found = original(*args)
+        monkeypatch.undo()
+        writer.save(2, state(2))
+        return found
+
+    monkeypatch.setattr(owner, name, overtaken)
+    assert wp.CheckpointManager(tmp_path).restore().state["value"] == 2

@@ -99,3 +99,22 @@ def test_an_equinox_counter_is_restored_but_a_layers_mode_is_the_templates(manag
     manager.save(1, saved)
     fresh = State(eqx.nn.MLP(2, 2, 3, 1, key=jax.random.key(1)), eqx.nn.Dropout(inference=True), 0)
     assert eqx.tree_equal(manager.restore(like=fresh).state, eqx.nn.inference_mode(saved))
+
+
+def test_a_keras_model_with_its_optimizer(manager):
+    keras = pytest.importorskip("keras")
+
+    def make():
+        model, optimizer = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3)]), keras.optimizers.Adam()
+        optimizer.build(model.trainable_variables)
+        return {"model": model, "optimizer": optimizer}
+
+    def trained(state):
+        variables = state["model"].trainable_variables
+        state["optimizer"].apply([keras.ops.cos(variable) for variable in variables], variables)
+        return state
+
+    manager.save(1, saved := trained(make()), config={"dtypes": [jnp.bfloat16, np.float32, np.dtype("int8")]})
+    restored = manager.restore(like=make())
+    assert wp.diff(trained(restored.state), trained(saved)).ok
+    assert restored.config == {"dtypes": ["bfloat16", "float32", "int8"]}

@@ -8,6 +8,7 @@ import random
 import subprocess
 import sys
 import threading
+import tracemalloc
 from pathlib import Path
 
 import ml_dtypes
@@ -289,3 +290,14 @@ def test_a_script_that_never_waits_still_saves_or_says_why_not(tmp_path):
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert wp.CheckpointManager(tmp_path / "float32").steps() == [1]
     assert "cannot hold '0'" in done.stderr
+
+
+def test_a_blocking_save_makes_no_copy_of_the_state(manager):
+    large = np.broadcast_to(np.float32(1), (50_000, 1000))
+    tracemalloc.start()
+    try:
+        manager.save(1, {"large": large})
+        assert tracemalloc.get_traced_memory()[1] < large.nbytes / 2
+    finally:
+        tracemalloc.stop()
+    manager.delete(1)

@@ -112,3 +112,23 @@ def test_moments_get_their_parameters_memory_format(manager):
 
     manager.save(1, saved := trained(convolution()))
     assert_go_on_alike(manager.restore(like=convolution()).state, saved)
+
+
+def test_a_meta_model_is_restored_but_not_with_an_optimizer_that_would_lose_its_parameters(manager):
+    manager.save(1, saved := trained(make()))
+    with torch.device("meta"):
+        fresh = make()
+    with pytest.raises(wp.LoadError, match="to_empty"):
+        manager.restore(like=fresh)
+    assert wp.diff(manager.restore(like=fresh["model"], subtree="model").state, saved["model"]).ok
+
+
+def test_schedulers_scalers_and_dtypes_in_a_config(manager):
+    def helpers(kind=torch.optim.lr_scheduler.ExponentialLR, scale=8.0):
+        return {"schedule": kind(make()["optimizer"], 2), "on": torch.GradScaler("cpu", scale), "off": off}
+
+    off = torch.GradScaler("cpu", enabled=False)
+    manager.save(1, helpers(), config={"dtype": torch.bfloat16})
+    assert manager.restore(like=helpers(scale=2.0), config={"dtype": "bfloat16"}).state["on"].get_scale() == 8
+    with pytest.raises(wp.LoadError, match="from ExponentialLR, but the template has StepLR"):
+        manager.restore(like=helpers(torch.optim.lr_scheduler.StepLR))

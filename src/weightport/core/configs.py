@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from types import SimpleNamespace
 from typing import Any
 
+from weightport.core.dtypes import DTYPES, dtype_of
 from weightport.core.errors import ConfigError
 from weightport.core.limits import MAX_DEPTH
 
@@ -60,6 +61,8 @@ def _unwrapped(value: Any) -> Any:
         return vars(value)
     if isinstance(value, Set):
         return sorted(value, key=repr)
+    if _is_dtype(value):
+        return dtype_of(value).name
     if isinstance(value, type):
         return value
     # Arrays; ml_collections and transformers; pydantic.
@@ -69,6 +72,11 @@ def _unwrapped(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return value
+
+
+def _is_dtype(value: Any) -> bool:
+    is_scalar_type = isinstance(value, type) and hasattr(value, "dtype") and value.__name__ in DTYPES
+    return is_scalar_type or type(value).__name__.lower().endswith("dtype")
 
 
 def key_text(key: Any) -> str:

@@ -39,11 +39,11 @@ def capture(state: Any) -> Captured:
         path = template.leaves[name][0]
         leaves.pop(name, None)
         leaves |= {joined(name, below): ((*path, *rest), leaf) for below, (rest, leaf) in _leaves(inside).items()}
-        if kind := holder.kind(value):
-            kinds[name] = kind
-        else:
+        if not holder.has_one_library:
             libraries = {below: slot.library.framework for below, slot in inside.slots.items()}
             kinds |= {joined(name, below): kind for below, kind in (libraries | key_kinds(inside)).items()}
+        if kind := holder.kind(value):
+            kinds[name] = kind
     tensors = {name: leaf for name, (_, leaf) in leaves.items() if isinstance(leaf, Tensor)}
     leaves |= {name: (path, _copied(leaf, name)) for name, (path, leaf) in leaves.items() if name not in tensors}
     extras, paths = Extras.gather(leaves, tensors)

@@ -5,6 +5,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from weightport.core.collection import collector_paused
@@ -21,7 +22,7 @@ from weightport.training.retention import Metrics, Retention
 from weightport.training.saved import Saved, as_plain_tree
 from weightport.training.saving import Save, telling_failures
 from weightport.training.scopes import Scopes, check_config, chosen_scope, resolve_scopes
-from weightport.training.steps import Run, open_state
+from weightport.training.steps import Run
 
 
 @dataclass(frozen=True)
@@ -124,15 +125,16 @@ class CheckpointManager:
         chosen_scope(self._scopes, scope)
         if scope is not None and config is None:
             raise ConfigError(f"The scope {scope!r} has nothing to check. Pass this run's config as config=.")
-        step, folder = self._run.find(None if step is None else _step_number(step))
-        record = Record.read(folder, step)
-        if config is not None:
+
+        def check(record: Record, folder: Path) -> None:
             check_config(record.config, config, self._scopes, scope, defaults=self._defaults, where=str(folder))
-        with open_state(folder, record) as stored:
+
+        record, stored = self._run.open(None if step is None else _step_number(step), None if config is None else check)
+        with stored:
             saved = Saved.of(stored, record, subtree.removesuffix("."), recipe, params)
             leniency = Leniency(_patterns(allow_missing), _patterns(allow_unused), cast)
             state = as_plain_tree(saved) if like is None else as_template(saved, like, leniency)
-        return Restored(step, state, record.config, record.metrics)
+        return Restored(record.step, state, record.config, record.metrics)
 
     def steps(self) -> list[int]:
         """The complete steps, in ascending order."""
@@ -154,8 +156,8 @@ class CheckpointManager:
     def verify(self, step: int | None = None) -> None:
         """Check every byte of a step, by default the latest, against its checksums, in constant memory."""
         self.wait()
-        step, folder = self._run.find(None if step is None else _step_number(step))
-        with open_state(folder, Record.read(folder, step)) as stored:
+        _, stored = self._run.open(None if step is None else _step_number(step))
+        with stored:
             reading.check(stored.values())
 
     def delete(self, step: int) -> None:

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 from weightport import frameworks
@@ -34,6 +33,9 @@ Opening = tuple[Any, Callable[[Any], Any]]
 class Holder:
     """How the objects of some class give and take their state. This one is for `state_dict` and `load_state_dict`."""
 
+    has_one_library = False
+    """Whether the holder knows which library its arrays belong to, so that a step need not say."""
+
     def get(self, value: Any, place: Place) -> Any:
         return value.state_dict()
 
@@ -61,23 +63,9 @@ class Holder:
         return blanked(saved, lambda name: place.kinds.get(joined(place.name, name), "numpy"))
 
 
-@dataclass(frozen=True)
-class _Generator(Holder):
-    getter: Callable[[Any], Any]
-    setter: Callable[[Any, Any], object]
-    algorithm: Callable[[Any], str]
-
-    def get(self, value: Any, place: Place) -> Any:
-        return self.getter(value)
-
-    def set(self, value: Any, tree: Any) -> None:
-        self.setter(value, tree)
-
-    def kind(self, value: Any) -> str:
-        return self.algorithm(value)
-
-
 class _MlxOptimizer(Holder):
+    has_one_library = True
+
     def get(self, value: Any, place: Place) -> Any:
         return value.state
 
@@ -98,32 +86,74 @@ class _MlxOptimizer(Holder):
         return blanked(saved, lambda _: "mlx")
 
 
+class _MlxRandomState(Holder):
+    def get(self, value: Any, place: Place) -> Any:
+        high, low = value[0].tolist()
+        return high << 32 | low
+
+    def set(self, value: Any, tree: Any) -> None:
+        sys.modules["mlx.core"].random.seed(tree)  # The state is a key, and a seed's two halves are its words.
+
+
+class _TorchScheduler(Holder):
+    def kind(self, value: Any) -> str:
+        return type(value).__name__
+
+
+class _TorchGenerator(Holder):
+    def get(self, value: Any, place: Place) -> Any:
+        return value.get_state()
+
+    def set(self, value: Any, tree: Any) -> None:
+        value.set_state(tree)
+
+    def kind(self, value: Any) -> str:
+        return f"a {value.device.type} Generator"
+
+
+class _NumpyGenerator(Holder):
+    def get(self, value: Any, place: Place) -> Any:
+        return value.bit_generator.state
+
+    def set(self, value: Any, tree: Any) -> None:
+        value.bit_generator.state = tree
+
+    def kind(self, value: Any) -> str:
+        return type(value.bit_generator).__name__
+
+
+class _RandomState(Holder):
+    def get(self, value: Any, place: Place) -> Any:
+        return value.get_state(legacy=False)
+
+    def set(self, value: Any, tree: Any) -> None:
+        value.set_state(tree)
+
+
+class _PythonRandom(Holder):
+    def get(self, value: Any, place: Place) -> Any:
+        return value.getstate()
+
+    def set(self, value: Any, tree: Any) -> None:
+        value.setstate(tree)
+
+
+def _torch_optimizer() -> Holder:
+    from weightport.training.torch_optimizers import TorchOptimizer
+
+    return TorchOptimizer()
+
+
 # The class, as its module and name, and its holder.
 _CLASSES: tuple[tuple[str, str, Callable[[], Holder]], ...] = (
-    ("torch.optim", "Optimizer", lambda: import_module(f"{__package__}.torch_optimizers").TorchOptimizer()),
+    ("torch.optim", "Optimizer", _torch_optimizer),
+    ("torch.optim.lr_scheduler", "LRScheduler", _TorchScheduler),
+    ("torch", "Generator", _TorchGenerator),
     ("mlx.optimizers", "Optimizer", _MlxOptimizer),
-    (
-        "torch",
-        "Generator",
-        lambda: _Generator(
-            lambda g: g.get_state(), lambda g, s: g.set_state(s), lambda g: f"{g.device.type} generator"
-        ),
-    ),
-    (
-        "numpy.random",
-        "Generator",
-        lambda: _Generator(
-            lambda g: g.bit_generator.state,
-            lambda g, s: setattr(g.bit_generator, "state", s),
-            lambda g: type(g.bit_generator).__name__,
-        ),
-    ),
-    (
-        "numpy.random",
-        "RandomState",
-        lambda: _Generator(lambda g: g.get_state(legacy=False), lambda g, s: g.set_state(s), lambda _: "RandomState"),
-    ),
-    ("random", "Random", lambda: _Generator(lambda g: g.getstate(), lambda g, s: g.setstate(s), lambda _: "Random")),
+    ("mlx.core.random", "_RandomState", _MlxRandomState),
+    ("numpy.random", "Generator", _NumpyGenerator),
+    ("numpy.random", "RandomState", _RandomState),
+    ("random", "Random", _PythonRandom),
 )
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -99,14 +99,14 @@ def divide(offers: Sequence[Offer]) -> Division:
 def _merged_leaves(offers: Sequence[Offer]) -> tuple[dict[str, tuple[trees.TreePath, Any]], list[str]]:
     """The leaves of all the processes' trees, and the names of those that only some have."""
     flat = [trees.flatten(decode(json.loads(tree))) for tree in dict.fromkeys(each.tree for each in offers)]
-    leaves = _agreed(flat, lambda leaf: repr(leaf[1]))
+    leaves = _agreed(flat, lambda leaf: leaf[1] if isinstance(leaf[1], set) else repr(leaf[1]))
     if len(flat) > 1:
         inner = {path[:depth] for path, _ in leaves.values() for depth in range(len(path))}
         _refuse_differences([name for name, (path, _) in leaves.items() if path in inner])
     return leaves, [name for name in leaves if not all(name in each for each in flat)]
 
 
-def _agreed(mappings: Sequence[Mapping[str, Any]], identity: Any) -> dict[str, Any]:
+def _agreed(mappings: Sequence[Mapping[str, Any]], identity: Callable[[Any], object]) -> dict[str, Any]:
     """The union of mappings, which must agree wherever they share a name."""
     union: dict[str, Any] = {}
     differing = {

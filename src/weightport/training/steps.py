@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,17 +33,30 @@ class Run:
     def steps(self) -> dict[int, Path]:
         """Our steps in ascending order. A `checkpoint_N` that something else wrote is none of them."""
         with explained("list", self.folder):
-            names = os.listdir(self.folder) if os.path.lexists(self.folder) else []
-            found = {
-                int(match[1]): self.folder / name
-                for pattern in (_REPLACED, _STEP)
-                for name in names
-                if (match := pattern.fullmatch(name)) and _is_ours(self.folder / name)
-            }
-        return dict(sorted(found.items()))
+            while True:
+                names = os.listdir(self.folder) if os.path.lexists(self.folder) else []
+                matches = [match for pattern in (_REPLACED, _STEP) for match in map(pattern.fullmatch, names) if match]
+                found = {int(match[1]): self.folder / match[0] for match in matches if _is_ours(self.folder / match[0])}
+                # If a writer has pruned one meanwhile, there is a newer one that the listing lacks.
+                if all(os.path.lexists(self.folder / match[0]) for match in matches):
+                    return dict(sorted(found.items()))
 
-    def find(self, step: int | None) -> tuple[int, Path]:
-        """A step, by default the latest, and its folder."""
+    def open(
+        self, step: int | None, check: Callable[[Record, Path], object] | None = None
+    ) -> tuple[Record, Checkpoint]:
+        """A step's record and state; by default the latest's. `check` may refuse it before the state is opened."""
+        while True:
+            number, folder = self._find(step)
+            try:
+                record = Record.read(folder, number)
+                if check is not None:
+                    check(record, folder)
+                return record, _open_state(folder, record)
+            except NotFoundError:
+                if folder.exists():  # Otherwise a writer has just pruned it.
+                    raise
+
+    def _find(self, step: int | None) -> tuple[int, Path]:
         steps = self.steps()
         if not steps:
             raise NotFoundError(f"{self.folder} holds no step. Check `manager.steps()` before restoring.")
@@ -83,7 +96,7 @@ class Run:
 
     def delete(self, step: int) -> None:
         with self._changing() as draft:
-            self._discard([self.find(step)[1]], draft)
+            self._discard([self._find(step)[1]], draft)
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[Draft]:
@@ -121,7 +134,7 @@ def _is_ours(folder: Path) -> bool:
     return False
 
 
-def open_state(folder: Path, record: Record) -> Checkpoint:
+def _open_state(folder: Path, record: Record) -> Checkpoint:
     """The state in a step's folder, from just the files that its record names."""
     if absent := [name for name in record.state_files if not (folder / name).is_file()]:
         raise NotFoundError(f"{folder} has lost {absent[0]}. {ADVICE}")

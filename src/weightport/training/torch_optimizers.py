@@ -11,6 +11,8 @@ from weightport.training.objects import Holder, Opening, Place, blank, blanked, 
 
 
 class TorchOptimizer(Holder):
+    has_one_library = True
+
     def kind(self, value: Any) -> str:
         return type(value).__name__
 
@@ -27,6 +29,11 @@ class TorchOptimizer(Holder):
         }
 
     def open(self, value: Any, saved: Any, place: Place) -> Opening:
+        if any(parameter.is_meta for parameter in _parameters(value)):
+            raise LoadError(
+                f"{place.name!r} holds parameters on the meta device, which restoring replaces. "
+                "Call the model's `to_empty` before making the optimizer."
+            )
         groups = _keys_by_group(value, saved, place)
         parameters = dict(zip((key for keys in groups for key in keys), _parameters(value), strict=True))
         state, stored = {}, saved.get("state", {})

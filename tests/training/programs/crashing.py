@@ -112,7 +112,8 @@ def contend(folder, writer):
 
 
 def race(folder):
-    assert [os.waitpid(pid, 0)[1] for pid in [forked(contend, folder, writer) for writer in range(3)]] == [0] * 3
+    writers = [forked(contend, folder, writer) for writer in range(3)]
+    assert [os.waitpid(pid, 0)[1] for pid in writers] == [0] * 3
     assert values(folder) == {step: int((folder / f"acknowledged-{step}").read_text()) for step in (0, 5, 10, 11)}
 
 

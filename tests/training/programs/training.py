@@ -56,7 +56,7 @@ def with_mlx():
     from mlx import nn, optimizers
 
     mx.random.seed(0)
-    model = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm(5), nn.ReLU(), nn.Linear(5, 1))
+    model = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm(5), nn.Dropout(), nn.Linear(5, 1))
     optimizer = optimizers.Adam(optimizers.linear_schedule(0.1, 0.01, STEPS), bias_correction=True)
 
     def update(state):
@@ -65,7 +65,7 @@ def with_mlx():
         optimizer.update(model, gradients)
         return state | {"key": key}
 
-    return {"model": model, "optimizer": optimizer, "key": mx.random.key(0)}, update
+    return {"model": model, "optimizer": optimizer, "key": mx.random.key(0), "dropout": mx.random.state}, update
 
 
 TRAINERS = {"optax": with_optax, "torch": with_torch, "mlx": with_mlx}
