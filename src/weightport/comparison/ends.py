@@ -6,7 +6,7 @@ import numpy as np
 
 from weightport.comparison.links import Link, closest
 from weightport.comparison.noise import Noise
-from weightport.comparison.numerics import RELATED, SINGLE, is_float, relative_error, single, spacing
+from weightport.comparison.numerics import RELATED, SINGLE, is_float, is_mask, spacing
 from weightport.comparison.runs import Run, Use
 
 
@@ -16,23 +16,19 @@ def differing_inputs(reference: Run, port: Run) -> list[Link]:
     equal = [(mine, other) for mine in ours for other in theirs if _is_same_input(Link.between(mine, other))]
     ours = [use for use in ours if all(use is not mine for mine, _ in equal)]
     theirs = [use for use in theirs if all(use is not other for _, other in equal)]
-    links = [Link.between(mine, other) for mine in ours for other in theirs if sort_of(mine) == sort_of(other)]
+    links = [Link.between(mine, other) for mine in ours for other in theirs if _sort_of(mine) == _sort_of(other)]
     return sorted((link for link in links if link.is_whole or not equal), key=lambda link: link.estimate)
 
 
 def is_slightly_changed(link: Link) -> bool:
     """Whether two inputs are so alike that they were surely meant to be the same."""
-    if not link.is_whole or not (overlaid := link.overlaid()) or sort_of(link.port) == "mask":
+    if not link.is_whole or not (overlaid := link.overlaid()) or is_mask(link.port.array):
         return False
     return link.error < RELATED / 5 if is_float(link.port.array) else bool(np.mean(np.equal(*overlaid)) > 0.5)
 
 
-def sort_of(use: Use) -> str:
-    array = use.array
-    low, high = array.min(), array.max()
-    if ((array == low) | (array == high)).all() and (high in (0, 1)) and (low in (0, 1) or low < -1000):
-        return "mask"
-    return "numbers" if is_float(array) else "indices"
+def _sort_of(use: Use) -> str:
+    return "mask" if is_mask(use.array) else "numbers" if is_float(use.array) else "indices"
 
 
 def compare_outputs(reference: Run, port: Run, noise: Noise) -> tuple[list[Link], list[Link]]:
@@ -60,7 +56,7 @@ def _inputs(run: Run) -> list[Use]:
 def _is_same_input(link: Link) -> bool:
     if not link.is_whole or not (overlaid := link.overlaid()):
         return False
-    if sort_of(link.port) == sort_of(link.reference) == "mask":
+    if is_mask(link.port.array) and is_mask(link.reference.array):
         ours, theirs = (values == values.flat[0] for values in overlaid)
         return np.array_equal(ours, theirs)
     rounding = max(16 * SINGLE, *(spacing(use.array.dtype) / 2 for use in (link.port, link.reference)))

@@ -177,7 +177,7 @@ def _parts(shape: Shape, size: int) -> Iterator[tuple[Window | None, Shape]]:
 @lru_cache(maxsize=1024)
 def _transpositions(source: Shape, target: Shape) -> list[tuple[Shape, Shape]]:
     """Ways to split, transpose and merge one shape into the other, as the split shape and the order of its axes."""
-    source, target = _squeezed(source), _squeezed(target)
+    source, target = squeezed(source), squeezed(target)
     found = []
     for order in _orders(len(source)):
         if _merges(tuple(source[axis] for axis in order), target):
@@ -198,7 +198,7 @@ def _orders(rank: int) -> list[Shape]:
     return sorted(permutations(range(rank)), key=lambda order: sum(b != a + 1 for a, b in pairwise((-1, *order))))
 
 
-def _squeezed(shape: Shape) -> Shape:
+def squeezed(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1) or (1,)
 
 

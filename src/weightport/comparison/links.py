@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -73,12 +74,12 @@ class Link:
         moved, fixed = single(self.alignment.layout.apply(self.alignment.source)), single(self.alignment.target)
         return (moved, fixed) if self.covers_reference else (fixed, moved)
 
-    @cached_property
-    def unordered_error(self) -> float:
-        """The error that is left when each array is sorted: small if they differ only in the order of their values."""
+    def is_reordered(self, tolerance: float) -> bool:
+        """Whether the arrays, once sorted, are more alike than two draws from one distribution would be."""
         if not self.is_whole:
-            return UNRELATED
-        return relative_error(*(np.sort(single(use.array), axis=None) for use in (self.port, self.reference)))
+            return False
+        error = relative_error(*(np.sort(single(use.array), axis=None) for use in (self.port, self.reference)))
+        return error <= min(tolerance, self.error / 10, 0.3 / math.sqrt(self.port.array.size))
 
 
 def closest(port: Use, candidates: Iterable[Use], good_enough: float = 0.0) -> Link | None:

@@ -32,7 +32,7 @@ class Precision:
         if spacing <= SINGLE:
             return cls(exact=3e-7, visible=1e-6, rounding=1e-5, floor=8e-6, jump=8, ceiling=2e-3, unexplained=0.02)
         return cls(
-            exact=spacing / 4,
+            exact=spacing / 2,
             visible=spacing,
             rounding=1.5 * spacing,
             floor=3 * spacing,

@@ -16,9 +16,8 @@ RELATED = 0.5
 
 # Additive masks spell "never" as -1e9, as the dtype's lowest value or as -inf.
 _NEVER = -1e8
-_SPACING = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
+HALF_PRECISIONS = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
 SINGLE = 2.0**-23
-HALF_PRECISIONS = tuple(_SPACING)
 
 
 def is_float(array: Any) -> bool:
@@ -30,9 +29,15 @@ def _is_float(dtype: np.dtype[Any]) -> bool:
     return "float" in dtype.name
 
 
+def is_mask(array: np.ndarray) -> bool:
+    """Whether the array holds nothing but 0 and 1, or 0 and a very negative number."""
+    low, high = array.min(), array.max()
+    return bool(high in (0, 1) and (low in (0, 1) or low < -1000) and ((array == low) | (array == high)).all())
+
+
 def spacing(dtype: np.dtype[Any]) -> float:
     """The gap between 1 and the next number. Everything finer than half precision counts as float32."""
-    return _SPACING.get(dtype.name, SINGLE)
+    return HALF_PRECISIONS.get(dtype.name, SINGLE)
 
 
 def single(array: np.ndarray) -> np.ndarray:

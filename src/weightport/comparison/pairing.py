@@ -27,11 +27,14 @@ class Pairing:
         self.reference, self.port = reference, port
         self.spacing = max(reference.spacing, port.spacing)
         self.reference_weights, self.port_weights = take_stock(reference, port)
+        self._has_weights = bool(reference.stored and port.stored)
         self._by_weights = self._pair_by_weights()
         self._likenesses: dict[int, list[Link]] = {}
         self._claims: dict[Tally, list[Link]] = defaultdict(list)
         self._link_by_likeness()
         self.counterparts: dict[Call, list[Call]] = {layer: self._pair_layer(layer) for layer in port.layers}
+        if not self._has_weights:
+            self._pair_by_order()
         self._pair_containers()
         self._links = {id(value.array): self._choose_links(value) for value in port.values}
 
@@ -115,7 +118,10 @@ class Pairing:
         if not outputs:
             return []
         peers = [peer for peer in self._peers(layer) if self._does_same_job(layer, peer)]
+        peers = [peer for peer in peers if not set(self.reference.trace.children(peer)) & set(peers)]
         holders = [call for call in self._by_weights.get(layer, ()) if self._does_same_job(layer, call)]
+        if any(self._is_finished_by_caller(layer, holder) for holder in holders):
+            return []
         alike = [link for link in self._likenesses[id(outputs[0].array)] if not self.is_displaced(link)]
         makers = {use.call for link in alike for use in self.reference.relatives(link.reference) if use.is_output}
         proven = [peer for peer in peers if peer in makers or peer in holders]
@@ -140,10 +146,32 @@ class Pairing:
 
     def _does_same_job(self, layer: Call, other: Call) -> bool:
         """False where one holds several matrices and the other is just one step of that work."""
-        if other not in self.reference.layers or not self.reference.outputs(other):
+        ours, is_layer = _matrices(self.port, layer), other in self.reference.layers
+        if not self.reference.outputs(other) or not (is_layer or len(ours) > 1):
             return False
-        ours, theirs = _matrices(self.port, layer), _matrices(self.reference, other)
-        return max(len(ours), len(theirs)) <= 1 or sum(ours) == sum(theirs)
+        if not self._has_weights:
+            return _has_parts(self.port, layer) == _has_parts(self.reference, other)
+        theirs = _matrices(self.reference, other)
+        return (is_layer and max(len(ours), len(theirs)) <= 1) or sum(ours) == sum(theirs)
+
+    def _is_finished_by_caller(self, layer: Call, other: Call) -> bool:
+        """Whether the port keeps some of the other layer's weights, such as its bias, in the module around `layer`."""
+        theirs, ours = self.reference_weights, self.port_weights
+        outside = list(set(self.port.weights(self.port.parent(layer))) - set(self.port.weights(layer)) - ours.constants)
+        return any(theirs.is_within(weight, ours, outside) for weight in self.reference.weights(other))
+
+    def _pair_by_order(self) -> None:
+        """Without weights, a layer with a wrong input is known only by coming next."""
+        order = list(self.reference.layers)
+        places = {layer: place for place, layer in enumerate(order)}
+        taken = {call for counterparts in self.counterparts.values() for call in counterparts}
+        following = 0
+        for layer, counterparts in self.counterparts.items():
+            if not counterparts and (outputs := self.port.outputs(layer)):
+                upcoming = [call for call in order[following : following + 1] if call not in taken]
+                alike = [call for call in upcoming if call.kind == layer.kind and self._does_same_job(layer, call)]
+                counterparts += self._fill(outputs[0].array.size, alike)
+            following = max((places[call] + 1 for call in counterparts if call in places), default=following)
 
     def _pair_containers(self) -> None:
         """Pair the other calls: by the layers inside them, or else by input."""
@@ -168,8 +196,8 @@ class Pairing:
             peer
             for peer in self._peers(call)
             if [use.array.size for use in self.reference.outputs(peer)[:1]] == sizes
-            and has_children == bool(self.reference.trace.children(peer))
-            and (has_children or not peer.weights)
+            and has_children == _has_parts(self.reference, peer)
+            and (has_children or peer not in self.reference.layers)
         ]
 
     def _choose_links(self, value: Use) -> list[Link]:
@@ -201,8 +229,13 @@ def _parts(value: Use, candidates: list[Use]) -> list[Link]:
     return [link for link in alike if link in by_window.values()]
 
 
+def _has_parts(run: Run, call: Call) -> bool:
+    """Whether the call does several layers' work, in children or in its own code."""
+    return bool(run.trace.children(call)) or call.kind == "attention" or len(_matrices(run, call)) > 1
+
+
 def _matrices(run: Run, call: Call) -> list[int]:
     """The sizes of a call's main weights, without biases and gains."""
-    shapes = [run.shape(weight) for weight in run.weights(call)]
+    shapes = [run.shape(weight) for inner in run.subtree(call) for weight in run.weights(inner)]
     sizes = [math.prod(shape) for shape in shapes if math.prod(shape) > max(shape, default=1)]
     return [size for size in sizes if 4 * size >= max(sizes)]

@@ -15,6 +15,7 @@ from weightport.comparison.results import Comparison, Divergence, ModuleResult, 
 from weightport.comparison.runs import Run, Use
 from weightport.comparison.search import Search, Verdict
 from weightport.comparison.twins import Holdings
+from weightport.comparison.unfolding import unfold
 from weightport.tracing import Call, Trace, TraceError
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def _run(source: Trace | Address, role: str, files: ExitStack) -> Run:
             f"The {role} is a {type(source).__name__}, not a trace or the path of one. "
             "Record it with `weightport.trace(model, run)`."
         )
-    run = Run(source)
+    run = Run(unfold(source))
     if not run.outputs(None):
         raise TraceError(f"The {role}'s trace has no output to compare. Make `run` return the model's result.")
     return run
@@ -80,7 +81,7 @@ def _divergence(search: Search, verdict: Verdict) -> Divergence:
         path=module.path if module else "",
         type=module.type if module else "",
         reference_path=_reference_path(search.pairing, module, [link]) if module else "",
-        fault=finding.fault if finding else "weights" if verdict.scene.has_stray_weights else "code",
+        fault=finding.fault if finding else "weights" if verdict.scene.misplaced else "code",
         cause=finding and finding.cause,
         where=_where(link, module),
         error=link.error,

@@ -12,6 +12,7 @@ import numpy as np
 
 from weightport.comparison.numerics import SINGLE, is_float, spacing
 from weightport.comparison.tallies import Tally
+from weightport.tensors.strided import InMemory
 from weightport.tracing import Call, Trace, Weight
 
 # A dtype that fewer tensors than this have is an exception within its model, not the model's precision.
@@ -115,7 +116,7 @@ class Run:
 
     @cached_property
     def layers(self) -> dict[Call, None]:
-        """The calls that have weights, and no call with weights inside them."""
+        """The calls that have weights, and no such call inside them."""
         owners = [call for call in self.trace.calls if call.weights]
         outer = {around for call in owners for around in self.lineage(self.parent(call))}
         return dict.fromkeys(call for call in owners if call not in outer)
@@ -125,7 +126,8 @@ class Run:
         return [weight for weight in call.weights.values() if weight.name in self.stored] if call else []
 
     def read(self, weight: Weight) -> np.ndarray:
-        return np.asarray(weight.select(self.stored[weight.name]))
+        tensor = weight.select(self.stored[weight.name])
+        return tensor.array.view(tensor.dtype) if isinstance(tensor, InMemory) else np.asarray(tensor)
 
     def shape(self, weight: Weight) -> tuple[int, ...]:
         sliced = [axis for axis, position in enumerate(weight.index) if position is not None]

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
 
 from weightport.comparison.layouts import align
 from weightport.comparison.links import Link
+from weightport.comparison.misplaced import Misplaced, find_misplaced
 from weightport.comparison.noise import Noise, Precision
-from weightport.comparison.numerics import RELATED, is_float, single
+from weightport.comparison.numerics import RELATED, is_float, relative_error, single
 from weightport.comparison.pairing import Pairing
 from weightport.comparison.replay.activations import Activation, fit_activation
 from weightport.comparison.replay.attention import Attention
@@ -21,7 +22,7 @@ from weightport.comparison.replay.linear import Linear, fit_linear
 from weightport.comparison.replay.norms import Norm, fit_norm
 from weightport.comparison.replay.steps import Form, Step
 from weightport.comparison.runs import Run, Use
-from weightport.tracing import Call, Weight
+from weightport.tracing import Call
 
 F = TypeVar("F", bound=Form)
 
@@ -103,11 +104,20 @@ class Scene:
 
     @cached_property
     def activation(self) -> Activation | None:
-        return None if self._weights_of_step else self._fitted(lambda: fit_activation(self.reference, self._exact))
+        if self._weights_of_step:
+            return None
+        # A fit on arrays that the port shows too reaches further back than one on the reference's alone.
+        shared = [position for position, source in enumerate(self._sources) if self._twins(source)]
+        every = range(len(self._sources))
+        fits = (self._fitted(partial(fit_activation, self.reference, among, self._exact)) for among in (shared, every))
+        return next(filter(None, fits), None)
 
     @cached_property
     def norm(self) -> Norm | None:
         epsilons = [number for number in self.reference_numbers if 0 < number < 0.1]
+        author = self.pairing.reference.author(self._step)
+        if self.pairing.reference.trace.children(author) and self.link.error <= self.noise.tolerance(self.link):
+            return None  # A norm written out between other modules is too rare to look for in every quiet step.
         return self._fitted(lambda: fit_norm(self.reference, self._weights_of_step, epsilons, self._exact))
 
     @cached_property
@@ -150,64 +160,77 @@ class Scene:
         return _numbers(self.module)
 
     @cached_property
-    def misplaced(self) -> tuple[list[Weight], list[Weight]]:
-        """The module's weights that the reference does not use here, and those of the reference that it lacks."""
-        pairing, theirs, ours = self.pairing, self.pairing.reference_weights, self.pairing.port_weights
-        if not (own := pairing.port.weights(self.module)) or not self.module:
-            return [], []
-        author = pairing.reference.author(self.origin)
-        places = pairing.counterparts[self.module] or ([author] if author else [])
-        due = [
-            weight
-            for place in places
-            for call in pairing.reference.subtree(place)
-            for weight in pairing.reference.weights(call)
-        ]
-        held = [weight for call in pairing.port.subtree(self.module) for weight in pairing.port.weights(call)]
-        return (
-            [weight for weight in own if not ours.is_within(weight, theirs, due)],
-            [weight for weight in due if not theirs.is_within(weight, ours, held)],
-        )
+    def misplaced(self) -> Misplaced:
+        return find_misplaced(self.pairing, self.module, self.pairing.reference.author(self.origin))
 
-    @property
-    def has_stray_weights(self) -> bool:
-        return all(self.misplaced)
+    @cached_property
+    def declared_epsilons(self) -> tuple[float, float] | None:
+        """The `eps` settings of the port's module and the reference's, if both have one and they differ."""
+        calls = (self.module, self.pairing.reference.author(self.origin))
+        ours, theirs = (call.attributes.get("eps") if call else None for call in calls)
+        return (ours, theirs) if isinstance(ours, float) and isinstance(theirs, float) and ours != theirs else None
+
+    def is_right(self, source: Use) -> bool:
+        """Whether an array of the port is one that the reference has."""
+        return any(link.error <= self.noise.tolerance(link) for link in self.pairing.links(source))
+
+    def departs_from(self, form: Form) -> bool:
+        """Whether the port's step is visibly not this form, while the reference's is."""
+        return self.port.residual(form) > max(self.precision.visible, _BETTER * self.reference.residual(form))
 
     def confirm(self, base: F, variants: Iterable[F], step: Step | None = None) -> tuple[F, float] | None:
         """The variant that reproduces the port's output where `base` does not, with its residual."""
         step, unchanged = step or self.port, min(self.port.residual(base), 1.0)
-        if unchanged < self.precision.visible or not (best := step.best(variants, self.precision.exact)):
+        if not self.departs_from(base) or not (best := step.best(variants, self.precision.exact)):
             return None
         is_borrowed = any(at < len(self._sources) and not self._twins(self._sources[at]) for at in best.operands)
         inherited = 2 * self.noise.level if is_borrowed else 0
         limit = max(self.precision.rounding + inherited, self.precision.unexplained * unchanged)
-        is_port_alone = unchanged > _BETTER * self.reference.residual(base)
-        return (
-            (best, step.residual(best))
-            if is_port_alone and step.residual(best) <= min(limit, unchanged / _BETTER)
-            else None
-        )
+        return (best, step.residual(best)) if step.residual(best) <= min(limit, unchanged / _BETTER) else None
+
+    def reproduces(self, predicted: np.ndarray, recorded: np.ndarray) -> bool:
+        """Whether a prediction from the reference's values leaves only the noise, and little of the difference."""
+        unchanged = min(self.link.error, 1.0)
+        limit = min(max(self.precision.rounding, 3 * self.noise.level), unchanged / 6)
+        return unchanged > self.precision.visible and relative_error(predicted, recorded) <= limit
+
+    def unseen_layers(self) -> Iterator[tuple[int, Use, Linear]]:
+        """The sources that come from linear layers and that the port never shows: position, input and layer."""
+        for position, source in enumerate(self._sources):
+            if source.is_output and not self._twins(source) and (linear := self._linear_behind(source)):
+                yield position, *linear
 
     def only_passes_noise_on(self) -> bool:
         """Whether the reference's computation gives the port's output too, so that the error came in with the input."""
         forms = (self.norm or self.activation or self.attention,)
-        return any(form and self.port.residual(form) <= self.link.error / 4 for form in forms)
+        return any(form and self.port.residual(form) <= min(self.link.error, 1) / 4 for form in forms)
 
     @cached_property
-    def _hidden_layer(self) -> tuple[Use, Linear] | None:
-        """The input and matrix of a linear layer whose input the port never shows, as it does that work in one call."""
-        run, call = self.pairing.reference, self.origin.call
-        if call not in run.layers or not self.origin.is_output or not run.inputs(call) or self.found is None:
+    def linear(self) -> Linear | None:
+        """The reference's layer, if it is a linear one."""
+        found = self._linear_behind(self.origin)
+        return found[1] if found else None
+
+    def _linear_behind(self, use: Use) -> tuple[Use, Linear] | None:
+        run, call = self.pairing.reference, use.call
+        inputs = run.inputs(call) if call and call in run.layers and use.is_output else []
+        if not inputs or not is_float(inputs[0].array):
             return None
-        entering = run.inputs(call)[0]
-        if self.pairing.is_firm(self.link.port) or self._twins(entering) or not is_float(entering.array):
+        linear = fit_linear(inputs[0].array, use.array, weights_of(run, call), self._reference_precision.rounding)
+        return (inputs[0], linear) if linear and not linear.activated else None
+
+    @cached_property
+    def hidden_layer(self) -> tuple[Use, Linear] | None:
+        """The input and matrix of the reference's layer, if the port does that work and more in one call."""
+        is_paired = self.module is not None and self.origin.call in self.pairing.counterparts[self.module]
+        if self.found is None or is_paired:
             return None
-        linear = fit_linear(entering.array, self.expected, weights_of(run, call), self._reference_precision.rounding)
-        return (run.relatives(entering)[0], linear) if linear else None
+        found = self._linear_behind(self.origin)
+        return None if not found or self._twins(found[0]) else found
 
     @property
     def _step(self) -> Use:
-        return self._hidden_layer[0] if self._hidden_layer else self.origin
+        return self.pairing.reference.relatives(self.hidden_layer[0])[0] if self.hidden_layer else self.origin
 
     @cached_property
     def _sources(self) -> list[Use]:
@@ -242,12 +265,12 @@ class Scene:
     def _port_step(self, *, reorder_pairs: bool) -> Step:
         sources = [_assemble(source.array, self._twins(source), reorder_pairs) for source in self._sources]
         found = self.expected if self.found is None else self.found
-        if not self._hidden_layer:
+        if not self.hidden_layer:
             return replace(self.reference, sources=sources, output=found)
-        linear = self._hidden_layer[1]
+        linear = self.hidden_layer[1]
 
         def following(rows: np.ndarray) -> np.ndarray:
-            return linear(rows) if rows.shape[1] == len(linear.matrix) else np.full((len(rows), outputs), np.inf)
+            return linear.of(rows) if rows.shape[1] == len(linear.matrix) else np.full((len(rows), outputs), np.inf)
 
         outputs = linear.matrix.shape[1]
         return replace(self.reference, sources=sources, observed=(following, found.reshape(-1, outputs)))

@@ -9,11 +9,11 @@ import numpy as np
 
 from weightport.comparison import ends
 from weightport.comparison.blame import Blame, trace_back
-from weightport.comparison.causes import Finding, diagnose
+from weightport.comparison.causes import CAUSES, OF_STEPS, OF_WEIGHTS, SUBTLE, Finding, Table, diagnose
 from weightport.comparison.causes.layers import applies_same_matrix
 from weightport.comparison.links import Link
 from weightport.comparison.noise import Noise, Precision
-from weightport.comparison.numerics import is_float
+from weightport.comparison.numerics import SINGLE, is_float, is_mask
 from weightport.comparison.pairing import Pairing
 from weightport.comparison.replay.attention import Attention
 from weightport.comparison.runs import Use
@@ -26,6 +26,8 @@ _SAME_QUANTITY = 0.003
 _BEYOND_DILUTION = 1000
 # A step that raises the error of its inputs this many times is replayed, even within the tolerance.
 _WORTH_A_LOOK = 1.2
+_SUSPICIOUS = 2
+_LOOKAHEAD = 16
 
 
 @dataclass(frozen=True)
@@ -67,13 +69,11 @@ class Search:
     def _judge(self, link: Link) -> Verdict | None:
         is_firm, is_loud = self.pairing.is_firm(link.port), link.error > self.tolerance(link)
         scene, finding = self._scene(link), None
-        has_right_sources = not any(self._suspects(link.port))
-        if has_right_sources and self._is_worth_a_look(scene, is_loud):
-            if is_loud and (scene.only_passes_noise_on() or applies_same_matrix(scene)):
-                self.tolerances[link] = link.error
-                is_loud = False
-            elif diagnosis := diagnose([scene]):
-                finding = diagnosis[1]
+        causes = () if any(self._suspects(link.port)) else self._causes_to_test(scene, is_loud)
+        if causes and is_loud and (scene.only_passes_noise_on() or applies_same_matrix(scene)):
+            self.tolerances[link], is_loud = link.error, False
+        elif diagnosis := diagnose([scene], causes):
+            finding = diagnosis[1]
         is_proven = bool(finding and finding.is_decisive)
         if is_proven or (is_loud and (is_firm or link.error < _SAME_QUANTITY)):
             if not self._is_made_good(scene, is_proven):
@@ -85,11 +85,18 @@ class Search:
             self.unexplained.add(link)
         return None
 
-    def _is_worth_a_look(self, scene: Scene, is_loud: bool) -> bool:
-        if not scene.module or scene.link.error < self.noise.precision.visible:
-            return is_loud
+    def _causes_to_test(self, scene: Scene, is_loud: bool) -> Table:
+        """All of them for a large error. Within the tolerance, those that can hide there."""
+        if is_loud or not scene.module:
+            return CAUSES if is_loud else ()
+        visible, is_half = self.noise.precision.visible, self.pairing.spacing > SINGLE
         inherited = max((link.error for link in scene.source_links if link not in self.unexplained), default=0)
-        return is_loud or scene.link.error > _WORTH_A_LOOK * inherited or scene.has_stray_weights
+        if is_half and (scene.misplaced or scene.link.error > _SUSPICIOUS * max(inherited, visible)):
+            return CAUSES
+        has_grown = scene.link.error > max(_WORTH_A_LOOK * inherited, visible)
+        if is_half:
+            return OF_STEPS if has_grown or scene.declared_epsilons else ()
+        return SUBTLE if has_grown else ()
 
     def _feeds_a_layer(self, value: Use) -> bool:
         """Whether a layer takes the array where its counterpart takes the twin: proof that they are one quantity."""
@@ -105,15 +112,16 @@ class Search:
             if _BEYOND_DILUTION * error <= min(link.error, 1):
                 return True
             is_quiet = error <= max(2 * self.noise.level, self.noise.precision.visible)
-            if rank == 0 and is_quiet and not is_proven and _could_be_intended(scene):
+            if is_quiet and not is_proven and (_is_mostly_right(scene) or (rank == 0 and _could_be_intended(scene))):
                 return True
         return False
 
     def _dependents(self, value: Use, *, callers: bool = True) -> Iterator[list[Link]]:
         """The links of the results of each call that takes the array, and then of each call around it."""
         takers = [use.call for use in self.port.uses(value) if use.call and not use.is_output]
+        takers = [call for call in takers[:_LOOKAHEAD] if self.port.parent(call) not in takers[:_LOOKAHEAD]]
         around = self.port.lineage(self.port.author(value)) if callers else ()
-        for call in dict.fromkeys((*reversed(takers[:8]), *around, *([None] if callers else []))):
+        for call in dict.fromkeys((*takers, *around, *([None] if callers else []))):
             results = [use for use in self.port.outputs(call) if self.port.origin(use).time >= value.time]
             is_new = any(self.port.family(use) != self.port.family(value) for use in results)
             if is_new and (links := [link for use in results for link in self.pairing.links(use)]):
@@ -121,14 +129,31 @@ class Search:
 
     def _suspects(self, use: Use) -> Iterator[Link]:
         """The wrong arrays that the author of `use` had in hand, earliest first."""
-        if use.is_output and use.call in self.port.layers and (inputs := self.port.inputs(use.call)):
-            for link in self.pairing.expected(inputs[0])[:1]:
+        if use.is_output and use.call and not self.port.trace.children(use.call) and self.port.inputs(use.call):
+            for link in self._expected_input(use, self.port.inputs(use.call)[0])[:1]:
                 if link.is_whole and (link.error > self.noise.tolerance(link) or link.is_scrambled):
                     yield link
         for source in sorted(self.port.sources(use), key=lambda source: self.port.origin(source).time):
+            origin = self.port.origin(source)
+            if origin.is_output and origin.call in self.port.layers and not self.pairing.is_firm(origin):
+                continue  # The reference has no layer that does this one's job.
             for link in self.pairing.links(source):
-                if link in self.unexplained and ends.sort_of(source) != "mask" and not self._is_vindicated(source):
+                if link in self.unexplained and not is_mask(source.array) and not self._is_vindicated(source):
                     yield Link(source, link.reference, link.alignment)
+
+    def _expected_input(self, result: Use, entering: Use) -> list[Link]:
+        """What a module with no children should have been given: by its counterpart, or by the twin of its result."""
+        if self.pairing.is_firm(result):
+            return self.pairing.expected(entering)
+        run = self.pairing.reference
+        origins = [run.origin(link.reference) for link in self.pairing.links(result)]
+        makers = [use.call for use in origins if use.is_output and use.call and use.call not in run.layers]
+        wanted = [use for call in makers if not run.trace.children(call) for use in run.inputs(call)[:1]]
+        links = [Link.between(entering, use) for use in wanted if not is_mask(use.array)]
+        return [link for link in links if not self._is_claimed(link.reference)]
+
+    def _is_claimed(self, wanted: Use) -> bool:
+        return any(link.error <= self.tolerance(link) for link in self.pairing.claims(wanted))
 
     def _is_vindicated(self, value: Use) -> bool:
         results = self._dependents(value, callers=False)
@@ -138,11 +163,28 @@ class Search:
         blame: Blame = trace_back(self.pairing, link, self._suspects)
         scenes = [self._scene(step) for step in blame.trail]
         scene, finding = diagnose(scenes) or (scenes[0], None)
+        if not (finding and finding.is_decisive) and (later := self._later_cause(scenes[0])):
+            scene, finding = later
+            blame = Blame(scene.module, [scene.link])
+        first, module = blame.trail[0], blame.module
         if finding and finding.carrier:
-            return Verdict(self.port.author(self.port.origin(finding.carrier)), blame.trail[0], scene, finding)
-        if finding and finding.fault == "weights":
-            return Verdict(scene.module, scene.link, scene, finding)
-        return Verdict(blame.module, blame.trail[0], scenes[0], finding)
+            # The array was wrong when it came, so its maker is to blame, and perhaps for a weight of its own.
+            carried = self._scene(Link(self.port.origin(finding.carrier), scene.link.reference, None))
+            module, finding = carried.module, (diagnose([carried], OF_WEIGHTS) or (carried, finding))[1]
+        elif finding and finding.fault == "weights":
+            first, module = scene.link, scene.module
+        return Verdict(finding.module if finding and finding.module else module, first, self._scene(first), finding)
+
+    def _later_cause(self, scene: Scene) -> tuple[Scene, Finding] | None:
+        """A cause soon after, confirmed on the reference's arrays. Then this difference was harmless, or part of it."""
+        if not self.pairing.is_firm(scene.link.port):
+            return None
+        time = scene.link.port.time
+        following = (use for use in self.port.timeline[time + 1 : time + _LOOKAHEAD] if self.port.origin(use) is use)
+        links = (link for use in following if not self.pairing.is_firm(use) for link in self.pairing.links(use))
+        found = diagnose([self._scene(link) for link in links if link.error > self.tolerance(link)], OF_STEPS)
+        # Scaled query weights do change the attention's scale, but they are the nearer cause.
+        return None if found and found[1].kind == "attention_scale" and scene.misplaced else found
 
     def _blame_inputs(self, verdict: Verdict | None) -> Verdict | None:
         for link in ends.differing_inputs(self.pairing.reference, self.port):
@@ -157,21 +199,27 @@ class Search:
     def _may_stem_from(self, verdict: Verdict, given: Use) -> bool:
         in_hand = (verdict.link.port, *verdict.scene.port_sources)
         is_in_hand = any(self.port.family(use) == self.port.family(given) for use in in_hand)
-        return is_in_hand or not self._has_right_layer or ends.sort_of(given) == "mask"
+        return is_in_hand or not self._has_right_layer or is_mask(given.array)
 
     def _scene(self, link: Link) -> Scene:
         return Scene(self.pairing, link, self.noise, self._attentions)
 
 
+def _is_mostly_right(scene: Scene) -> bool:
+    """Whether most rows agree, as when the runs differ only in what they compute for padding."""
+    if not (overlaid := scene.link.overlaid()) or not overlaid[0].ndim:
+        return False
+    ours, theirs = overlaid
+    limits = scene.noise.tolerance(scene.link) * np.linalg.norm(theirs, axis=-1)
+    return bool(np.mean(np.linalg.norm(ours - theirs, axis=-1) <= limits / 2) >= 0.5)
+
+
 def _could_be_intended(scene: Scene) -> bool:
     """Whether a difference is of a sort that right ports have, which matters where noise could hide a real fault."""
     link, tolerance = scene.link, scene.noise.tolerance(scene.link)
-    if not (overlaid := link.overlaid()) or link.unordered_error <= tolerance / 10:
-        return True
-    ours, theirs = (np.nan_to_num(values.reshape(-1, values.shape[-1] if values.ndim else 1)) for values in overlaid)
-    right_rows = np.linalg.norm(ours - theirs, axis=1) <= tolerance * np.linalg.norm(theirs, axis=1)
     has_right_input = all(source.error <= tolerance for source in scene.source_links)
-    return bool(right_rows.mean() >= 0.5) or (has_right_input and scene.pairing.is_firm(link.port))
+    is_own_doing = has_right_input and scene.pairing.is_firm(link.port)
+    return is_own_doing or not link.alignment or link.is_reordered(tolerance)
 
 
 def _shown(use: Use) -> str:

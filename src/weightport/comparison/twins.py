@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,7 +75,8 @@ class Holdings:
 def take_stock(reference: Run, port: Run) -> tuple[Holdings, Holdings]:
     # Rounding both sides alike makes a bfloat16 weight equal to the float32 one that it came from.
     dtype = max(reference.weight_dtype, port.weight_dtype, key=spacing)
-    theirs, ours = Holdings(reference, dtype), Holdings(port, dtype)
+    with ThreadPoolExecutor(2) as pool:
+        theirs, ours = pool.map(Holdings, (reference, port), (dtype, dtype))
     theirs.find_parts(ours)
     ours.find_parts(theirs)
     return theirs, ours

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from weightport.comparison.causes import activations, attention, layers, norms, values, weights
+from weightport.comparison.causes import activations, attention, layers, norms, precision, values, weights
 from weightport.comparison.causes.findings import Cause, Fault, Finding
 from weightport.comparison.scene import Scene
 
-__all__ = ["CAUSES", "Cause", "Fault", "Finding", "diagnose"]
+__all__ = ["CAUSES", "OF_STEPS", "OF_WEIGHTS", "SUBTLE", "Cause", "Fault", "Finding", "Table", "diagnose"]
 
 Test = Callable[[Scene], Finding | None]
 
-# From the most specific evidence to the least. Causes in one row compete: the best fit wins, and a tie names none.
-CAUSES: tuple[tuple[Test, ...], ...] = (
+Table = tuple[tuple[Test, ...], ...]
+
+SUBTLE: Table = (
     (norms.epsilon, norms.gain_offset, norms.swapped_vectors, norms.statistics),
     (activations.variant, activations.swapped_gate),
+)
+OF_STEPS: Table = (
+    *SUBTLE,
     (
         attention.scale,
         attention.mask,
@@ -24,25 +28,35 @@ CAUSES: tuple[tuple[Test, ...], ...] = (
         attention.rope_extent,
         attention.swapped_projections,
         attention.heads,
-        attention.rounded_softmax,
     ),
-    (weights.rounded_weight,),
+)
+OF_WEIGHTS: Table = (
+    (precision.rounded_weight,),
     (weights.swapped,),
-    (layers.matrix_layout, layers.kernel_layout),
+    (layers.matrix_layout, layers.kernel_layout, layers.hidden_transpose),
     (weights.never_loaded,),
+    (weights.reshaped_for_transposed,),
+)
+# From the most specific evidence to the least. Causes in one row compete: the best fit wins, and a tie names none.
+CAUSES: Table = (
+    *OF_STEPS,
+    *OF_WEIGHTS,
     (layers.geometry,),
     (values.dropout,),
-    (values.rounded_values,),
+    (precision.rounded_result,),
+    (precision.rounded_inside,),
     (values.missing_term,),
     (values.factor,),
+    (weights.altered,),
     (values.extra_activation,),
+    (values.shifted,),
     (values.order,),
 )
 
 
-def diagnose(scenes: Sequence[Scene]) -> tuple[Scene, Finding] | None:
+def diagnose(scenes: Sequence[Scene], causes: Table = CAUSES) -> tuple[Scene, Finding] | None:
     """The best confirmed cause, and the scene that confirms it."""
-    for rivals in CAUSES:
+    for rivals in causes:
         for scene in scenes:
             findings = sorted(filter(None, (test(scene) for test in rivals)), key=lambda finding: finding.residual)
             if findings:

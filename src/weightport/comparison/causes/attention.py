@@ -9,18 +9,19 @@ from itertools import product
 import numpy as np
 
 from weightport.comparison.causes.findings import Finding
-from weightport.comparison.numerics import HALF_PRECISIONS, is_float, single
+from weightport.comparison.numerics import is_float, is_mask, single
 from weightport.comparison.replay import attention_search as search
 from weightport.comparison.replay.attention import Attention, Rope
 from weightport.comparison.runs import Use
 from weightport.comparison.scene import Scene
+from weightport.tracing import Call
 
 _ROLES = ("query", "key", "value")
 _HIDING = -5000  # The mildest mask in use adds -10000.
 
 
 def scale(scene: Scene) -> Finding | None:
-    if not (base := scene.attention):
+    if not (base := scene.attention) or not scene.departs_from(base):
         return None
     size = base.head_size
     names = {1.0: "1 (no scale)", size**-0.5: f"1/sqrt({size})", 1 / size: f"1/{size}", size**0.5: f"sqrt({size})"}
@@ -39,7 +40,7 @@ def scale(scene: Scene) -> Finding | None:
 
 
 def mask(scene: Scene) -> Finding | None:
-    if not (base := scene.attention):
+    if not (base := scene.attention) or not scene.departs_from(base):
         return None
     step, shared = scene.port_as_stored, len(scene.reference.sources)
     misread = [replace(one, meaning=meaning) for one in base.masks for meaning in ("keep", "hide", "add")]
@@ -54,9 +55,13 @@ def mask(scene: Scene) -> Finding | None:
     rows = step.rows(base.table)
     before, after = base.addends(scene.reference, rows), variant.addends(step, rows)
     hidden, hides = before < _HIDING, after < _HIDING
+    carriers = [scene.port_sources[one.source - shared] for one in variant.masks if one.source >= shared]
+    carrier = carriers[0] if len(carriers) == 1 else None
     if np.array_equal(hidden, hides):
+        if scene.misplaced:
+            return None  # The table behind the bias has the wrong values, which the causes in weights describe better.
         text = "The bias on the attention logits is missing or differs. Add the same position bias as the reference."
-        return Finding("attention_bias", text, residual)
+        return Finding("attention_bias", text, residual, carrier=carrier)
     problems = {
         "the port hides nothing, while the reference " + _hiding(base): not hides.any(),
         "the reference hides nothing, while the port " + _hiding(variant): not hidden.any(),
@@ -65,10 +70,15 @@ def mask(scene: Scene) -> Finding | None:
         "the port hides other tokens than the reference": True,
     }
     problem = next(problem for problem, applies in problems.items() if applies)
-    carriers = [scene.port_sources[one.source - shared] for one in variant.masks if one.source >= shared]
-    carrier = carriers[0] if len(carriers) == 1 and variant.sees == search.UNLIMITED else None
+    # What a query that is itself padding sees is a matter of taste.
+    is_padding = hidden.all(axis=-1) | hides.all(axis=-1)
     return Finding(
-        "attention_mask", f"Wrong attention mask: {problem}. Mask as the reference does.", residual, carrier=carrier
+        "attention_mask",
+        f"Wrong attention mask: {problem}. Mask as the reference does.",
+        residual,
+        carrier=carrier if variant.sees == search.UNLIMITED else None,
+        module=_withholder(scene) if base.masks and not variant.masks else None,
+        is_decisive=not np.array_equal(hidden[~is_padding], hides[~is_padding]) or bool(is_padding.all()),
     )
 
 
@@ -97,7 +107,7 @@ def rope_base(scene: Scene) -> Finding | None:
         return None
     rope = confirmed[0].rope or base.rope
     text = f"Wrong RoPE base (theta): the port uses {rope.base:,.0f} and the reference {base.rope.base:,.0f}."
-    carrier = _table_of_angles(scene, base, rope)
+    carrier = _table_of_angles(scene, base, rope) or _rotated(scene)
     return Finding("rope_base", f"{text} Use the reference's.", confirmed[1], carrier=carrier)
 
 
@@ -144,7 +154,8 @@ def swapped_projections(scene: Scene) -> Finding | None:
 def heads(scene: Scene) -> Finding | None:
     if not (base := scene.attention):
         return None
-    counts = search.head_counts(scene.port, base.key, base.width)
+    is_per_head = any(one.shape[1] > 1 for one in base.masks)
+    counts = [] if is_per_head else search.head_counts(scene.port, base.key, base.width)
     variants = [
         replace(base, heads=count, scale=base.scale * (count / base.heads) ** power)
         for count, power in product(counts, (0.5, 0))
@@ -158,21 +169,10 @@ def heads(scene: Scene) -> Finding | None:
     return Finding("heads", f"{text} Use the reference's.", confirmed[1])
 
 
-def rounded_softmax(scene: Scene) -> Finding | None:
-    if not (base := scene.attention):
-        return None
-    stages = (("logits",), ("weights",), ("logits", "weights"))
-    variants = {replace(base, rounded_stages=at, rounded_to=dtype): dtype for at in stages for dtype in HALF_PRECISIONS}
-    if not (confirmed := scene.confirm(base, variants)):
-        return None
-    text = f"Lower precision: the port's softmax passes through {variants[confirmed[0]]}. Keep it in float32."
-    return Finding("precision", text, confirmed[1])
-
-
 def _other_splits(scene: Scene, base: Attention) -> Iterator[Attention]:
     """The attention on every other reading of a fused array, the reference's or the port's."""
     step, shared = scene.port_as_stored, len(scene.reference.sources)
-    own = [shared + at for at, source in enumerate(scene.port_sources) if source.is_output][:2]
+    own = [shared + at for at, source in enumerate(scene.port_sources) if _is_right_layer(scene, source)][:2]
     ropes = [replace(base.rope, interleaved=style) for style in (False, True)] if base.rope else [None]
     shapes = [part.read(step).shape for part in (base.query, base.key)]
     for fresh in (scene.projections, own):
@@ -183,12 +183,36 @@ def _other_splits(scene: Scene, base: Attention) -> Iterator[Attention]:
                 yield from (replace(base, query=query, key=key, value=value, rope=rope) for rope in ropes)
 
 
+def _is_right_layer(scene: Scene, source: Use) -> bool:
+    links = scene.pairing.links(source)
+    return scene.pairing.is_firm(source) and all(link.error <= scene.noise.tolerance(link) for link in links)
+
+
+def _withholder(scene: Scene) -> Call | None:
+    """The innermost call that was given a mask: if it is not the attention, it failed to pass the mask on."""
+    port = scene.pairing.port
+    for call in port.lineage(scene.module):
+        if any(is_mask(use.array) and use.array.min() != use.array.max() for use in port.inputs(call)):
+            return call
+    return None
+
+
 def _hiding(form: Attention) -> str:
     return "is causal" if form.sees == search.CAUSAL else "masks some tokens"
 
 
 def _pairing(rope: Rope | None) -> str:
     return "neighbouring channels (interleaved)" if rope and rope.interleaved else "the two halves of each head"
+
+
+def _rotated(scene: Scene) -> Use | None:
+    """The result of a child that only rotates: it keeps the length of its input, and the reference has nothing like it."""
+    for source in scene.port_sources:
+        if source.is_output and source.call and not source.call.weights:
+            lengths = [np.linalg.norm(single(use.array)) for use in (source, *scene.pairing.port.inputs(source.call))]
+            if np.isclose(lengths[1:], lengths[0], rtol=scene.precision.rounding).any() and not scene.is_right(source):
+                return source
+    return None
 
 
 def _table_of_angles(scene: Scene, form: Attention, rope: Rope) -> Use | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from weightport.comparison.runs import Use
+from weightport.tracing import Call
 
 Fault = Literal["weights", "code", "input"]
 
@@ -33,6 +34,8 @@ class Finding:
     fault: Fault = "code"
     carrier: Use | None = None
     """The array that brought the fault in, if it was made elsewhere: a mask, a table of angles."""
+    module: Call | None = None
+    """The module to blame, if it is not the one that took the step: the owner of a weight, say."""
     is_decisive: bool = True
     """False for a difference that a right port could have on purpose and undo later."""
 

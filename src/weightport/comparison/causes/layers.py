@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
 
 from weightport.comparison.causes.findings import Finding
+from weightport.comparison.causes.weights import RESHAPED
 from weightport.comparison.layouts import Alignment
 from weightport.comparison.links import overlay
 from weightport.comparison.numerics import relative_error
@@ -16,6 +18,10 @@ from weightport.comparison.scene import Scene, weights_of
 from weightport.comparison.tallies import Tally
 
 _RECENT = 2
+_TRANSPOSED = (
+    "The weight is transposed: {} is applied with its input and output axes exchanged. "
+    "Add or remove a transpose as you load it."
+)
 
 
 def matrix_layout(scene: Scene) -> Finding | None:
@@ -27,20 +33,38 @@ def matrix_layout(scene: Scene) -> Finding | None:
     if any(
         _holds(ours.matrix.T, other.matrix, scene) or _holds(ours.matrix, other.matrix.T, scene) for other in theirs
     ):
-        text = f"The weight is transposed: {ours.name} is applied with its input and output axes exchanged."
-        return Finding("transposed", f"{text} Add or remove a transpose as you load it.", fault="weights")
+        return Finding("transposed", _TRANSPOSED.format(ours.name), fault="weights")
     if _has_same_values(scene, ours, theirs):
-        text = (
-            f"The weight is wrongly reshaped: {ours.name} has the right values in the wrong places. "
-            "A reshape does not move axes: permute them into the port's order first."
-        )
-        return Finding(
-            "reshaped",
-            text,
-            fault="weights",
-            is_decisive=scene.link.unordered_error > scene.noise.tolerance(scene.link),
-        )
+        # Outputs that are right but for their order may be a choice of the port's that it undoes later.
+        lengths = [np.linalg.norm(fit.matrix, axis=0) for fit in (ours, *theirs)]
+        mine, others = np.sort(lengths[0]), np.sort(np.concatenate(lengths[1:]))
+        is_decisive = mine.shape != others.shape or relative_error(mine, others) > scene.precision.exact / 2
+        return Finding("reshaped", RESHAPED.format(ours.name), fault="weights", is_decisive=is_decisive)
     return None
+
+
+def hidden_transpose(scene: Scene) -> Finding | None:
+    """In a module that does the work of several layers, replay the reference's with one square matrix transposed."""
+    if not scene.hidden_layer or not scene.pairing.port.weights(scene.module) or scene.found is None:
+        return None
+    entering, last = scene.hidden_layer
+    if last.is_square and scene.reproduces(last.transposed().of(entering.array), scene.found):
+        return _transposed_twin(scene, last)
+    if form := scene.attention or scene.activation:
+        for position, entering, linear in scene.unseen_layers():
+            if linear.is_square and position in form.operands:
+                sources = list(scene.port.sources)
+                sources[position] = linear.transposed().of(entering.array).reshape(sources[position].shape)
+                if scene.confirm(form, [form], replace(scene.port, sources=sources)):
+                    return _transposed_twin(scene, linear)
+    return None
+
+
+def _transposed_twin(scene: Scene, linear: Linear) -> Finding:
+    theirs, ours = scene.pairing.reference_weights, scene.pairing.port_weights
+    twins = (twin for weight in theirs.tallies if str(weight) == linear.name for twin in theirs.twins(weight, ours))
+    name = next(twins, f"what stands for the reference's {linear.name}")
+    return Finding("transposed", _TRANSPOSED.format(name), fault="weights")
 
 
 def kernel_layout(scene: Scene) -> Finding | None:
@@ -61,11 +85,7 @@ def kernel_layout(scene: Scene) -> Finding | None:
             return Finding(kind, f"The kernel {fits[0].name} {problem}. {fix} as you load it.", fault="weights")
     dtype = scene.pairing.port_weights.dtype
     if Tally.of(ours, dtype) == Tally.of(theirs, dtype):
-        text = (
-            f"The kernel is wrongly reshaped: {fits[0].name} has the right values in the wrong places. "
-            "A reshape does not move axes: permute them into the port's order."
-        )
-        return Finding("reshaped", text, fault="weights")
+        return Finding("reshaped", RESHAPED.format(fits[0].name), fault="weights")
     return None
 
 
@@ -94,7 +114,7 @@ def geometry(scene: Scene) -> Finding | None:
 
 def applies_same_matrix(scene: Scene) -> bool:
     """Whether a linear layer does just what its counterparts do, so that any error came in with its input."""
-    if scene.has_stray_weights or not (fits := linears(scene)):
+    if scene.misplaced or not (fits := linears(scene)):
         return False
     ours, theirs = fits
     is_plain = not ours.activated and all(
@@ -165,7 +185,7 @@ def _equal(first: np.ndarray, second: np.ndarray, scene: Scene) -> bool:
 
 def _has_same_values(scene: Scene, ours: Linear, theirs: list[Linear]) -> bool:
     holdings = scene.pairing.port_weights
-    if not any(str(weight) == ours.name for weight in scene.misplaced[0]):
+    if not any(str(weight) == ours.name for weight in scene.misplaced.strays):
         return bool(holdings.tallies)
     return Tally.of(ours.matrix, holdings.dtype) == Tally.joined(
         Tally.of(other.matrix, holdings.dtype) for other in theirs

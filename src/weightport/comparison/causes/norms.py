@@ -6,24 +6,42 @@ from dataclasses import replace
 from itertools import combinations
 
 from weightport.comparison.causes.findings import Finding
+from weightport.comparison.noise import Precision
+from weightport.comparison.numerics import SINGLE, relative_error
 from weightport.comparison.replay.norms import EPSILONS, Norm, details, kinds, preferred
 from weightport.comparison.replay.steps import Step
 from weightport.comparison.scene import Scene
 
 _ROLES = ("gain", "bias", "mean", "variance")
+_EPSILON = "Wrong epsilon: the port uses {} and the reference {}. Give this norm the reference's epsilon."
 
 
 def epsilon(scene: Scene) -> Finding | None:
     if not (norm := scene.norm):
         return None
+    if not scene.departs_from(norm):
+        return _epsilon_under_rounding(scene, norm)
     declared = [number for number in scene.port_numbers if 0 < number < 0.1]
     variants = [replace(norm, epsilon=value) for value in (*declared, *EPSILONS)]
     if not (confirmed := scene.confirm(norm, variants)):
         return None
     ours = _stated(scene.port, preferred(scene.port, variants, 0), declared)
     theirs = _stated(scene.reference, norm, scene.reference_numbers)
-    text = f"Wrong epsilon: the port uses {ours} and the reference {theirs}. Give this norm the reference's epsilon."
-    return Finding("epsilon", text, confirmed[1])
+    return Finding("epsilon", _EPSILON.format(ours, theirs), confirmed[1])
+
+
+def _epsilon_under_rounding(scene: Scene, norm: Norm) -> Finding | None:
+    """Half precision can hide an epsilon. Stated ones count if each fits its run and float32 would show the change."""
+    if not scene.declared_epsilons or scene.pairing.spacing <= SINGLE:
+        return None
+    ours, theirs = (replace(norm, epsilon=value) for value in scene.declared_epsilons)
+    for step, own, other in ((scene.port, ours, theirs), (scene.reference, theirs, ours)):
+        if step.residual(own) > min(scene.precision.rounding, 1.2 * step.residual(other) + SINGLE):
+            return None
+    rows = scene.reference.rows(norm.table)
+    if relative_error(*(form.predict(scene.reference, rows) for form in (ours, theirs))) < Precision.of(SINGLE).visible:
+        return None
+    return Finding("epsilon", _EPSILON.format(f"{ours.epsilon:g}", f"{theirs.epsilon:g}"), scene.port.residual(ours))
 
 
 def gain_offset(scene: Scene) -> Finding | None:
@@ -36,7 +54,7 @@ def gain_offset(scene: Scene) -> Finding | None:
         f"The gain is offset by 1, too {'large' if is_too_large else 'small'}: one side multiplies by g and the other "
         f"by 1 + g. {'Subtract 1 from' if is_too_large else 'Add 1 to'} the weight as you load it, or change the formula."
     )
-    is_stored_alike = not scene.has_stray_weights
+    is_stored_alike = not scene.misplaced
     return Finding("gain_offset", text, confirmed[1], "code" if is_stored_alike else "weights")
 
 

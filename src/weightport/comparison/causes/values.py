@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import product, zip_longest
 
 import numpy as np
 
 from weightport.comparison.causes.findings import Finding
 from weightport.comparison.layouts import sample_positions
-from weightport.comparison.numerics import HALF_PRECISIONS, SINGLE, is_float, relative_error, rounded, single, spacing
+from weightport.comparison.numerics import is_float, relative_error, single
 from weightport.comparison.replay.activations import FUNCTIONS, IDENTITY
+from weightport.comparison.runs import Use
 from weightport.comparison.scene import Scene
-from weightport.core.dtypes import dtype_of
+from weightport.tracing import Weight
 
 _SAMPLE_SIZE = 4096
 _RECENT = 6
+_TERMS = 12
 _FEWEST = 8  # With fewer values than this, a relation may hold by chance.
 
 
@@ -23,7 +26,7 @@ def dropout(scene: Scene) -> Finding | None:
         return None
     for side, (dropped, whole) in (("port", pair), ("reference", pair[::-1])):
         # What was dropped is either the array itself or a branch that has since been added to it.
-        for branch in (whole, *(_terms(scene) if side == "port" else ())):
+        for branch in (whole, *([_spread(scene, term) for term in _terms(scene)] if side == "port" else ())):
             seen = dropped - (whole - branch)
             is_zero = np.abs(seen) < np.abs(seen - branch)
             lost = is_zero & (branch != 0)
@@ -32,20 +35,9 @@ def dropout(scene: Scene) -> Finding | None:
                 continue
             rate, count = 1 - 1 / gain, np.count_nonzero(branch)
             is_likely = abs(lost.sum() / count - rate) < 0.2
-            if is_likely and _explains(scene, whole - branch + np.where(is_zero, 0, gain * branch), dropped):
+            if is_likely and scene.reproduces(whole - branch + np.where(is_zero, 0, gain * branch), dropped):
                 text = f"Dropout is on in the {side}, at a rate of {rate:.2g}. Put the {side} in evaluation mode."
-                return Finding("dropout", text)
-    return None
-
-
-def rounded_values(scene: Scene) -> Finding | None:
-    array = scene.link.port.array
-    if scene.pairing.spacing > SINGLE or not is_float(array) or array.size < _FEWEST:
-        return None
-    for dtype in HALF_PRECISIONS:
-        is_rounded = np.array_equal(rounded(array, dtype), single(array))
-        if is_rounded and scene.link.error < 4 * spacing(dtype_of(dtype).numpy):
-            return Finding("precision", f"Lower precision: the port rounds this result to {dtype}. Keep it in float32.")
+                return Finding("dropout", text, carrier=_thinned(scene, rate) if side == "port" else None)
     return None
 
 
@@ -56,7 +48,7 @@ def extra_activation(scene: Scene) -> Finding | None:
     with np.errstate(all="ignore"):
         results = {name: function(expected) for name, function in FUNCTIONS.items() if name != IDENTITY}
     name = min(results, key=lambda name: relative_error(results[name], found))
-    if not _explains(scene, results[name], found):
+    if not scene.reproduces(results[name], found):
         return None
     text = f"Extra activation: the port applies {name} where the reference applies none. Remove it."
     return Finding("activation", text, is_decisive=False)
@@ -67,25 +59,26 @@ def factor(scene: Scene) -> Finding | None:
         return None
     found, expected = pair
     gain = _gain(found, expected)
-    if not gain or not _explains(scene, gain * expected, found):
+    if not gain or not scene.reproduces(gain * expected, found):
         return None
     text = f"Wrong scale: the port's values are the reference's times {gain:.4g} (1/{1 / gain:.4g}). Look for a missing or extra factor."
-    return Finding("scale", text, fault="weights" if scene.has_stray_weights else "code", is_decisive=False)
+    return Finding("scale", text, fault="weights" if scene.misplaced else "code", is_decisive=False)
 
 
 def missing_term(scene: Scene) -> Finding | None:
     if not (pair := _sampled(scene)):
         return None
     found, expected = pair
-    if any(_explains(scene, expected - term, found) for term in _terms(scene)):
+    absent = [term for term in _terms(scene) if scene.reproduces(expected - _spread(scene, term), found)]
+    if absent and not _is_computed_later(scene, absent[0]):
         text = "A term of a sum is missing, such as a residual connection. Add what the reference adds here."
         return Finding("missing_term", text, is_decisive=False)
-    strays, missing = scene.misplaced
+    strays, missing = scene.misplaced.strays, scene.misplaced.missing
     for weight in missing if not strays and scene.found is not None else ():
         bias = single(scene.pairing.reference.read(weight)).ravel()
         for axis in (axis for axis, size in enumerate(scene.expected.shape) if size == bias.size):
             term = np.broadcast_to(bias.reshape(-1, *[1] * (scene.expected.ndim - axis - 1)), scene.expected.shape)
-            if _explains(scene, expected - _sample(term), found):
+            if scene.reproduces(expected - _sample(term), found):
                 text = (
                     f"A bias is missing: the port has nothing that holds the reference's {weight}. Add it, and load it."
                 )
@@ -95,13 +88,67 @@ def missing_term(scene: Scene) -> Finding | None:
 
 def order(scene: Scene) -> Finding | None:
     link = scene.link
-    is_exact = link.unordered_error <= min(scene.noise.tolerance(link), link.error / 1000)
-    if link.port.array.size < _FEWEST or not is_float(link.port.array) or not is_exact:
+    if (
+        link.port.array.size < _FEWEST
+        or not is_float(link.port.array)
+        or not link.is_reordered(scene.noise.tolerance(link))
+    ):
         return None
     text = (
         "The values are right but in another order. Look for a reshape or flatten that needs its axes permuted first."
     )
     return Finding("order", text, is_decisive=False)
+
+
+def shifted(scene: Scene) -> Finding | None:
+    if not (pair := _sampled(scene)):
+        return None
+    found, expected = pair
+    shape = scene.expected.shape
+    index = np.unravel_index(sample_positions(scene.expected.size, _SAMPLE_SIZE), shape)
+    for axis, step in product(range(len(shape)), (1, -1, 2, -2)):
+        moved = index[axis] + step
+        inside = (moved >= 0) & (moved < shape[axis])
+        source = (*index[:axis], moved.clip(0, shape[axis] - 1), *index[axis + 1 :])
+        # What moved may since have been added to something that did not.
+        for term in (0.0, *(single(term.array) for term in _terms(scene))) if inside.mean() >= 0.6 else ():
+            still = np.broadcast_to(term, shape)
+            predicted = scene.expected[source] - still[source] + still[index]
+            if scene.reproduces(predicted[inside], found[inside]):
+                is_padded = any(len(scene.pairing.port.shape(weight)) > 2 for weight in _nearby_weights(scene))
+                problem = f"the port's values are the reference's shifted by {-step} along axis {axis}"
+                if is_padded:
+                    return Finding(
+                        "padding", f"Wrong padding: {problem}. Pad or trim the other side.", is_decisive=False
+                    )
+                return Finding("shift", f"Off by one: {problem}. Check the offsets and slices here.", is_decisive=False)
+    return None
+
+
+def _nearby_weights(scene: Scene) -> list[Weight]:
+    calls = {source.call for source in scene.port_sources[:_RECENT] if source.is_output}
+    return [weight for call in calls for weight in scene.pairing.port.weights(call)]
+
+
+def _thinned(scene: Scene, rate: float) -> Use | None:
+    """The result of a child in which about that share of the values is zero."""
+    for source in scene.port_sources[:_RECENT]:
+        is_fresh = source.is_output and source.array.size == scene.link.port.array.size and not scene.is_right(source)
+        if is_fresh and np.mean(source.array == 0) > rate / 2:
+            return source
+    return None
+
+
+def _is_computed_later(scene: Scene, term: Use) -> bool:
+    """Whether the port runs the layers behind a term only afterwards, so that its steps are in another order."""
+    pairing = scene.pairing
+    makers = set(pairing.reference.subtree(term.call)) if term.call and term.is_output else set()
+    later = (
+        layer
+        for layer in pairing.port.layers
+        if any(use.time > scene.link.port.time for use in pairing.port.inputs(layer))
+    )
+    return any(makers.intersection(pairing.counterparts[layer]) for layer in later)
 
 
 def _sampled(scene: Scene) -> tuple[np.ndarray, np.ndarray] | None:
@@ -114,23 +161,17 @@ def _sample(array: np.ndarray) -> np.ndarray:
     return np.asarray(array.flat[sample_positions(array.size, _SAMPLE_SIZE)], np.float64)
 
 
-def _terms(scene: Scene) -> Iterator[np.ndarray]:
+def _terms(scene: Scene) -> Iterator[Use]:
     """The latest arrays that the reference may have added into its result."""
-    shape = scene.expected.shape
-    for source in scene.reference.sources[:_RECENT]:
-        fits = source.ndim <= len(shape) and all(
-            a in (1, b) for a, b in zip(source.shape[::-1], shape[::-1], strict=False)
-        )
-        if fits and is_float(source):
-            yield _sample(np.broadcast_to(source, shape))
+    for source in scene.pairing.reference.sources(scene.origin)[:_TERMS]:
+        sizes = zip_longest(source.array.shape[::-1], scene.expected.shape[::-1])
+        if is_float(source.array) and all(size in (None, 1, wanted) and wanted for size, wanted in sizes):
+            yield source
+
+
+def _spread(scene: Scene, term: Use) -> np.ndarray:
+    return _sample(np.broadcast_to(term.array, scene.expected.shape))
 
 
 def _gain(values: np.ndarray, of: np.ndarray) -> float:
     return float(values @ of / (of @ of)) if of.any() else 0.0
-
-
-def _explains(scene: Scene, predicted: np.ndarray, recorded: np.ndarray) -> bool:
-    """Whether a prediction leaves only the noise that came in, and a small part of the difference."""
-    unchanged = min(scene.link.error, 1.0)
-    limit = min(max(scene.precision.rounding, 3 * scene.noise.level), unchanged / 6)
-    return unchanged > scene.precision.visible and relative_error(predicted, recorded) <= limit

@@ -1,24 +1,29 @@
-"""Weights that hold the wrong values: another tensor's, their initial ones, or rounded ones."""
+"""Weights that hold the wrong values: another tensor's, their initial ones, or altered ones."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from weightport.comparison.causes.findings import Finding
+from weightport.comparison.layouts import Alignment, squeezed
 from weightport.comparison.links import overlay
-from weightport.comparison.numerics import HALF_PRECISIONS, double, rounded
+from weightport.comparison.numerics import RELATED, double, relative_error, single
 from weightport.comparison.scene import Scene
-from weightport.comparison.tallies import Tally, tallies_of_parts
-from weightport.core.dtypes import dtype_of
 from weightport.tracing import Weight
+
+RESHAPED = (
+    "The weight is wrongly reshaped: {} has the right values in the wrong places. "
+    "A reshape does not move axes: permute them into the port's order first."
+)
 
 
 def swapped(scene: Scene) -> Finding | None:
     theirs, ours = scene.pairing.reference_weights, scene.pairing.port_weights
-    for stray, due in _mismatches(scene):
+    for stray, due in mismatches(scene):
         held = [] if stray in ours.constants else ours.twins(stray, theirs)
         if held and ours.is_within(stray, theirs, held) and stray not in theirs.twins(due, ours):
             elsewhere = [other for other in theirs.twins(due, ours) if due not in theirs.constants]
@@ -27,50 +32,80 @@ def swapped(scene: Scene) -> Finding | None:
                 f"{'Swapped weights' if elsewhere else 'Weights mixed up'}: {stray} holds the reference's {held[0]} "
                 f"in place of its {due}{where}. Check the order of the layers and the names in the mapping."
             )
-            return Finding("swapped", text, fault="weights")
+            return blame_weight(scene, stray, "swapped", text)
     return None
 
 
 def never_loaded(scene: Scene) -> Finding | None:
-    port, reference = scene.pairing.port, scene.pairing.reference
-    kinships: dict[Weight, list[bool]] = {}
-    for stray, due in _mismatches(scene):
-        kinships.setdefault(stray, []).append(_is_derived(port.read(stray), reference.read(due)))
-    ours, theirs = scene.pairing.port_weights, scene.pairing.reference_weights
+    theirs, ours = scene.pairing.reference_weights, scene.pairing.port_weights
+    pairs = list(mismatches(scene))
     # A port that computes one weight from the reference's (folding a norm in, say) may compute its others too.
-    if not kinships or any(
-        any(derived) or (stray not in ours.constants and ours.twins(stray, theirs))
-        for stray, derived in kinships.items()
-    ):
+    if not pairs or any(_is_derived(ours.run.read(stray), theirs.run.read(due)) for stray, due in pairs):
         return None
-    names = " and ".join(map(str, kinships))
-    constant = next((port.read(stray).flat[0] for stray in kinships if stray in ours.constants), None)
-    holds = (
-        f"is still all {float(constant):g}"
-        if len(kinships) == 1 and constant is not None
-        else "has none of the reference's values"
-    )
-    text = (
-        f"Never loaded: {names} {holds}."
-        if len(kinships) == 1
-        else f"Never loaded: {names} have none of the reference's values."
-    )
-    return Finding("never_loaded", f"{text} Add it to the mapping, and load strictly.", fault="weights")
+    strays = list(dict.fromkeys(stray for stray, _ in pairs))
+    if any(stray not in ours.constants and ours.twins(stray, theirs) for stray in strays):
+        return None
+    states = [
+        f"{stray} is still all {float(ours.run.read(stray).flat[0]):g}"
+        if stray in ours.constants
+        else f"{stray} has none of the reference's values"
+        for stray in strays
+    ]
+    text = f"Never loaded: {'; '.join(states)}. Add what is missing to the mapping, and load strictly."
+    return blame_weight(scene, strays[0], "never_loaded", text)
 
 
-def rounded_weight(scene: Scene) -> Finding | None:
-    for stray, due in _mismatches(scene):
-        ours, theirs = scene.pairing.port.read(stray), scene.pairing.reference.read(due)
-        for dtype in HALF_PRECISIONS:
-            if np.array_equal(rounded(ours, dtype), ours) and _share_values(ours, theirs, dtype):
-                text = f"Lower precision: {stray} was rounded to {dtype}. Load it in the reference's dtype."
-                return Finding("precision", text, fault="weights")
+def reshaped_for_transposed(scene: Scene) -> Finding | None:
+    """For weights that plain code uses, where no layer can be replayed: the axes were exchanged but the values not."""
+    theirs, ours = scene.pairing.reference_weights, scene.pairing.port_weights
+    for call in ours.run.lineage(scene.module) if not scene.pairing.is_firm(scene.link.port) else ():
+        for weight in (weight for weight in ours.run.weights(call) if weight not in ours.constants):
+            for twin in ours.twins(weight, theirs):
+                mine, other = squeezed(ours.run.shape(weight)), squeezed(theirs.run.shape(twin))
+                if mine != other and sorted(mine) == sorted(other):
+                    if relative_error(ours.run.read(weight), theirs.run.read(twin)) <= scene.precision.visible:
+                        return blame_weight(scene, weight, "reshaped", RESHAPED.format(weight))
     return None
 
 
-def _mismatches(scene: Scene) -> Iterator[tuple[Weight, Weight]]:
+def blame_weight(scene: Scene, weight: Weight, kind: str, text: str) -> Finding:
+    port = scene.pairing.port
+    owner = next(call for call in port.lineage(scene.module) if weight in port.weights(call))
+    return Finding(kind, text, fault="weights", module=owner)
+
+
+def altered(scene: Scene) -> Finding | None:
+    for stray, due in mismatches(scene):
+        ours, theirs = scene.pairing.port.read(stray), scene.pairing.reference.read(due)
+        found = overlay(ours, theirs)
+        if not found or not scene.precision.visible / 2 < found.error < RELATED:
+            continue
+        text = (
+            f"Other values: {stray} is near the reference's {due} but not equal to it (relative error "
+            f"{found.error:.1e}). Load both models from the same checkpoint, and check what is done to this weight."
+        )
+        # A right port may fold a gain into the rows or columns of a matrix, and then something else makes up for it.
+        is_decisive = found.target.ndim > 1 and _error_after_scaling(found) > max(
+            found.error / 2, scene.precision.visible / 2
+        )
+        return replace(blame_weight(scene, stray, "other_values", text), is_decisive=is_decisive)
+    return None
+
+
+def _error_after_scaling(found: Alignment) -> float:
+    """The least error that a factor for each slice along some axis leaves."""
+    moved, fixed = single(found.layout.apply(found.source)), single(found.target)
+    errors = []
+    for axis in range(fixed.ndim):
+        others = tuple(other for other in range(fixed.ndim) if other != axis)
+        gains = (moved * fixed).sum(others, keepdims=True) / np.square(moved).sum(others, keepdims=True)
+        errors.append(relative_error(np.nan_to_num(gains) * moved, fixed))
+    return min(errors)
+
+
+def mismatches(scene: Scene) -> Iterator[tuple[Weight, Weight]]:
     """Each stray weight with each missing one that could take its place: of its size, or else fused with others."""
-    strays, missing = scene.misplaced
+    strays, missing = scene.misplaced.strays, scene.misplaced.missing
     theirs, ours = scene.pairing.reference_weights, scene.pairing.port_weights
     for stray in strays:
         shape = scene.pairing.port.shape(stray)
@@ -82,13 +117,6 @@ def _mismatches(scene: Scene) -> Iterator[tuple[Weight, Weight]]:
 def _may_be_fused(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
     smaller, larger = sorted((math.prod(first), math.prod(second)))
     return (len(first) == 1) == (len(second) == 1) and larger <= 16 * smaller
-
-
-def _share_values(first: np.ndarray, second: np.ndarray, dtype: str = "float32") -> bool:
-    """Whether the smaller array holds the values of the larger, or of a part of it, once both are rounded."""
-    smaller, larger = sorted((first, second), key=np.size)
-    numpy = dtype_of(dtype).numpy
-    return Tally.of(smaller, numpy) in {Tally.of(larger, numpy), *tallies_of_parts(larger, [smaller.size], numpy)}
 
 
 def _is_derived(ours: np.ndarray, theirs: np.ndarray) -> bool:

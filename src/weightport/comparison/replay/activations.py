@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -76,8 +76,8 @@ class Activation(Form):
         return activated * self.multiplier.read(step, rows) if self.multiplier else activated
 
 
-def fit_activation(step: Step, good_enough: float) -> Activation | None:
-    factors = list(_factors(step))[:_RECENT]
+def fit_activation(step: Step, among: Iterable[int], good_enough: float) -> Activation | None:
+    factors = list(_factors(step, among))[:_RECENT]
     shapes = [(argument, multiplier) for multiplier in (None, *factors) for argument in factors]
     # A rough fit by one function of each build shows which arrays are involved, before all the functions are tried.
     rough = [Activation(function, *shape) for shape in shapes for function in ("SiLU (swish)", "tanh", "sigmoid")]
@@ -86,9 +86,9 @@ def fit_activation(step: Step, good_enough: float) -> Activation | None:
     return step.best((Activation(function, *shape) for shape in likely for function in FUNCTIONS), good_enough)
 
 
-def _factors(step: Step) -> Iterator[Factor]:
-    for position, source in enumerate(step.sources if step.output.ndim else ()):
-        width = step.output.shape[-1]
+def _factors(step: Step, among: Iterable[int]) -> Iterator[Factor]:
+    for position in among:
+        source, width = step.sources[position], step.output.shape[-1]
         if is_float(source) and source.size == step.output.size:
             yield Factor(position)
         elif is_float(source) and source.size == 2 * step.output.size and source.shape[-1] == 2 * width:

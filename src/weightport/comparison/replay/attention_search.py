@@ -9,7 +9,7 @@ from itertools import combinations, permutations, product
 
 import numpy as np
 
-from weightport.comparison.layouts import Shape, Window, divisors
+from weightport.comparison.layouts import Shape, Window, divisors, squeezed
 from weightport.comparison.numerics import is_float, single
 from weightport.comparison.replay.attention import Attention, Mask, Projection, Rope
 from weightport.comparison.replay.steps import Step, Table, round_numbers
@@ -84,7 +84,7 @@ def mask_sets(options: Sequence[Mask]) -> list[tuple[Mask, ...]]:
 
 def _is_squeezed_alike(shape: Shape, other: Shape) -> bool:
     is_merged = len(shape) == 3 and shape == (other[0] * other[1], *other[2:])
-    return is_merged or [size for size in shape if size > 1] == [size for size in other if size > 1]
+    return is_merged or squeezed(shape) == squeezed(other)
 
 
 def _outlines(step: Step, fresh: Sequence[int], numbers: Sequence[float]) -> Iterator[Attention]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -27,8 +27,16 @@ class Linear:
     activated: bool
     """Whether the layer goes on to apply an activation."""
 
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
-        product = single(rows) @ self.matrix
+    @property
+    def is_square(self) -> bool:
+        return self.matrix.shape[0] == self.matrix.shape[1]
+
+    def transposed(self) -> Linear:
+        return replace(self, matrix=self.matrix.T)
+
+    def of(self, x: np.ndarray) -> np.ndarray:
+        """The layer's output, a row for each input vector."""
+        product = single(x).reshape(-1, len(self.matrix)) @ self.matrix
         return product if self.bias is None else product + self.bias
 
 

@@ -63,18 +63,25 @@ class Norm(Form):
     def _sample(self, step: Step, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, int]:
         """For each element of the rows: its value, its channel, and the mean, variance and size of its set."""
         examples, before, channels, after = self.shape
-        source = step.sources[self.source].reshape(examples, before, self.groups, channels // self.groups, after)
-        width = step.output.shape[-1]
-        positions = rows[:, None] * width + np.arange(width)
-        index = np.unravel_index(positions, source.shape)
-        axes = {"channels": (2, 3), "groups": (1, 3, 4), "batch": (0, 1, 4), "stored": ()}[self.scope]
-        mean = variance = np.zeros(())
-        if axes:
+        source, width = step.sources[self.source].reshape(self.shape), step.output.shape[-1]
+        index = np.unravel_index(rows[:, None] * width + np.arange(width), self.shape)
+        example, channel = index[0], index[2]
+        if self.scope == "channels":
             whole = double(source)
-            moments = (moment(axis=axes, keepdims=True) for moment in (whole.mean, whole.var))
-            mean, variance = (np.broadcast_to(moment, source.shape)[index] for moment in moments)
-        count = math.prod(source.shape[axis] for axis in axes)
-        return double(source[index]), positions // after % channels, mean, variance, count
+            moments, count = np.stack([whole.mean(2), whole.var(2)])[:, example, index[1], index[3]], channels
+            return whole[index], channel, moments[0], moments[1], count
+        # Every other kind of statistics follows from the means of each channel of each example.
+        means = step.remember((self.source, self.shape), lambda: _means_of_powers(double(source)))
+        if self.scope == "groups":
+            size = channels // self.groups
+            mean, square = means.reshape(2, examples, -1, size).mean(3)[:, example, channel // size]
+        else:
+            size, (mean, square) = examples, means.mean(1)[:, channel]
+        return double(source[index]), channel, mean, np.maximum(square - mean**2, 0), size * before * after
+
+
+def _means_of_powers(source: np.ndarray) -> np.ndarray:
+    return np.stack([source.mean((1, 3)), np.square(source).mean((1, 3))])
 
 
 def fit_norm(step: Step, weights: Mapping[str, np.ndarray], epsilons: Sequence[float], exact: float) -> Norm | None:
@@ -83,6 +90,8 @@ def fit_norm(step: Step, weights: Mapping[str, np.ndarray], epsilons: Sequence[f
     sizes = {vector.size for vector in vectors.values()}
     sources = [at for at, source in enumerate(step.sources) if source.shape == step.output.shape and is_float(source)]
     if not sources or len(sizes) > 1 or len(vectors) > 4:
+        return None
+    if not vectors and not 0.1 < np.linalg.norm(step.output) / math.sqrt(step.output.size) < 1.02:
         return None
     blank = Norm(sources[0], (), "channels", vectors, epsilon=next(iter(epsilons), 1e-5))
     shaped = (replace(blank, shape=shape) for shape in _shapes(step.output.shape, sizes))

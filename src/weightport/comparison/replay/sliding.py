@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
 
@@ -14,6 +14,7 @@ from weightport.comparison.numerics import single
 from weightport.comparison.replay.steps import misfit
 
 _POSITIONS = 8
+_FILTERS = 8
 _LARGEST_STRIDE = 64
 _DILATIONS = (1, 2, 3, 4, 8)
 _POOL_SIZES = (2, 3, 4, 5)
@@ -74,25 +75,32 @@ def fit_convolution(
     name = max(weights, key=lambda name: weights[name].size, default="")
     if not weights or not 3 <= weights[name].ndim <= 5:
         return None
-    stored = single(weights[name])
-    for fill in _FILLS:
-        fits = []
-        for image, result in _images(x, y, stored.ndim - 2):
-            positions, recorded = _sample(result)
-            biases = [other.ravel() for key, other in weights.items() if key != name and other.size == len(recorded.T)]
-            bias = single(biases[0]) if biases else 0
-            for kernel in _kernels(stored, image, result):
-                for geometry in _geometries(image, result, kernel.shape[1:-1], fill):
-                    predicted = _convolve(np.nan_to_num(geometry.patches(image, positions)), kernel) + bias
-                    fits.append(Sliding(geometry, _misfit_up_to_relu(predicted, recorded), name, kernel))
-        if fit := _plainest(fits, tolerance):
-            return fit
-    return None
+    fits = (fit for fill in _FILLS for fit in _convolutions(x, y, name, weights, fill))
+    return _plainest(fits, tolerance)
+
+
+def _convolutions(
+    x: np.ndarray, y: np.ndarray, name: str, weights: Mapping[str, np.ndarray], fill: str
+) -> Iterator[Sliding]:
+    for image, result in _images(x, y, weights[name].ndim - 2):
+        positions, recorded = _sample(result)
+        biases = [other.ravel() for key, other in weights.items() if key != name and other.size == result.shape[-1]]
+        bias = single(biases[0]) if biases else np.zeros(result.shape[-1], np.float32)
+        for kernel in _kernels(weights[name], image, result):
+            # A few filters of a few groups are enough to tell the readings apart.
+            inputs = kernel.shape[-1]
+            chosen = np.arange(len(kernel)).reshape(image.shape[-1] // inputs, -1)[:_FILTERS, :_FILTERS]
+            filters = single(kernel[chosen]).reshape(*chosen.shape, -1, inputs)
+            for geometry in _geometries(image, result, kernel.shape[1:-1], fill):
+                patches = np.nan_to_num(geometry.patches(image[..., : len(chosen) * inputs], positions))
+                grouped = patches.reshape(*patches.shape[:2], -1, inputs)
+                predicted = np.einsum("ptgi,gfti->pgf", grouped, filters) + bias[chosen]
+                yield Sliding(geometry, _misfit_up_to_relu(predicted, recorded[:, chosen]), name, kernel)
 
 
 def fit_pool(x: np.ndarray, y: np.ndarray, tolerance: float) -> Sliding | None:
     fits = []
-    for rank in (2, 1) if x.ndim > 3 or y.ndim > 3 else (1, 2):
+    for rank in (2, 1) if x.size > y.size or x.ndim > 3 else ():
         for image, result in _images(x, y, rank):
             positions, recorded = _sample(result)
             for size in _POOL_SIZES if image.shape[-1] == result.shape[-1] and image.size >= result.size else ():
@@ -104,9 +112,14 @@ def fit_pool(x: np.ndarray, y: np.ndarray, tolerance: float) -> Sliding | None:
     return _plainest(fits, tolerance)
 
 
-def _plainest(fits: list[Sliding], tolerance: float) -> Sliding | None:
-    least = min((fit.residual for fit in fits), default=np.inf)
-    return next((fit for fit in fits if fit.residual <= min(1.3 * least, tolerance)), None)
+def _plainest(fits: Iterable[Sliding], tolerance: float) -> Sliding | None:
+    """The first that fits about as well as any. One that fits very well ends the search."""
+    good = []
+    for fit in fits:
+        if fit.residual <= tolerance / 3:
+            return fit
+        good += [fit] if fit.residual <= tolerance else []
+    return next((fit for fit in good if fit.residual <= 1.3 * min(other.residual for other in good)), None)
 
 
 def _misfit_up_to_relu(predicted: np.ndarray, recorded: np.ndarray) -> float:
@@ -139,17 +152,9 @@ def _kernels(stored: np.ndarray, image: np.ndarray, result: np.ndarray) -> Itera
         kernel = np.moveaxis(stored, axes, (0, -1))
         groups, left_over = divmod(inputs, kernel.shape[-1])
         if len(kernel) == outputs and not left_over and outputs % groups == 0:
-            yield np.ascontiguousarray(kernel)
+            yield kernel
             if is_upsampling:
-                yield np.flip(kernel, axis=tuple(range(1, kernel.ndim - 1))).copy()
-
-
-def _convolve(patches: np.ndarray, kernel: np.ndarray) -> np.ndarray:
-    count, taps, inputs = patches.shape
-    groups = inputs // kernel.shape[-1]
-    grouped = patches.reshape(count, taps, groups, -1).transpose(2, 0, 1, 3).reshape(groups, count, -1)
-    filters = kernel.reshape(groups, len(kernel) // groups, -1)
-    return (grouped @ filters.swapaxes(1, 2)).swapaxes(0, 1).reshape(count, -1)
+                yield np.flip(kernel, axis=tuple(range(1, kernel.ndim - 1)))
 
 
 def _geometries(

@@ -1,0 +1,101 @@
+"""Values that pass through a lower precision than their dtype shows."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from weightport.comparison.causes.findings import Finding
+from weightport.comparison.causes.weights import blame_weight, mismatches
+from weightport.comparison.numerics import HALF_PRECISIONS, SINGLE, is_float, relative_error, rounded, single
+from weightport.comparison.scene import Scene
+from weightport.comparison.tallies import Tally, tallies_of_parts
+from weightport.core.dtypes import dtype_of
+
+_FEWEST = 8  # Fewer values than this may all be round by chance.
+
+
+def rounded_weight(scene: Scene) -> Finding | None:
+    for stray, due in mismatches(scene):
+        ours, theirs = scene.pairing.port.read(stray), scene.pairing.reference.read(due)
+        for dtype in _lower_precisions(scene):
+            if np.array_equal(rounded(ours, dtype), ours) and _share_values(ours, theirs, dtype):
+                text = f"Lower precision: {stray} was rounded to {dtype}. Load it in the reference's dtype."
+                return blame_weight(scene, stray, "precision", text)
+    return None
+
+
+def rounded_result(scene: Scene) -> Finding | None:
+    array = scene.link.port.array
+    for dtype in _suspected(scene) if array.size >= _FEWEST else ():
+        if np.array_equal(rounded(array, dtype), single(array)):
+            return Finding("precision", f"Lower precision: the port rounds this result to {dtype}. Keep it in float32.")
+    return None
+
+
+def rounded_inside(scene: Scene) -> Finding | None:
+    for dtype in _suspected(scene):
+        for part, is_rounded in _PARTS.items():
+            if is_rounded(scene, dtype):
+                return Finding("precision", f"Lower precision: the port rounds {part} to {dtype}. Keep it in float32.")
+    return None
+
+
+def _input_is_rounded(scene: Scene, dtype: str) -> bool:
+    sources = [rounded(source, dtype) if is_float(source) else source for source in scene.port.sources]
+    form = scene.norm or scene.activation or scene.attention
+    return bool(form and scene.confirm(form, [form], replace(scene.port, sources=sources)))
+
+
+def _factors_are_rounded(scene: Scene, dtype: str) -> bool:
+    """As on accelerators that multiply float32 matrices in less: TF32 has the digits of float16."""
+    linear = scene.linear
+    if not linear or scene.found is None or scene.port.observed:
+        return False
+    x = scene.port.sources[0].reshape(-1, len(linear.matrix))[:_FEWEST]
+    y = scene.found.reshape(-1, linear.matrix.shape[1])[:_FEWEST]
+    layers = (linear, replace(linear, matrix=rounded(linear.matrix, dtype)))
+    return any(relative_error(layer.of(rounded(x, dtype)), y) < scene.link.error / 10 for layer in layers)
+
+
+def _softmax_is_rounded(scene: Scene, dtype: str) -> bool:
+    if not (base := scene.attention):
+        return False
+    stages = (("logits",), ("weights",), ("logits", "weights"))
+    return bool(scene.confirm(base, (replace(base, rounded_stages=at, rounded_to=dtype) for at in stages)))
+
+
+def _normalized_is_rounded(scene: Scene, dtype: str) -> bool:
+    """However the statistics were rounded on the way, the values before the gain are then numbers of that dtype."""
+    if not (norm := scene.norm) or not norm.gain or scene.found is None or scene.found.shape != scene.port.output.shape:
+        return False
+    gain, bias = (norm.vectors[name][:, None] if name else 0 for name in (norm.gain, norm.bias))
+    normalized = ((scene.found.reshape(norm.shape) - bias) / (gain + norm.gain_offset)).ravel()
+    gaps = np.abs(normalized - rounded(normalized, dtype))
+    return bool(np.mean(gaps <= 8 * SINGLE * np.abs(normalized)) > 0.7)
+
+
+_PARTS = {
+    "its input": _input_is_rounded,
+    "the factors of its matrix product": _factors_are_rounded,
+    "its softmax": _softmax_is_rounded,
+    "its normalized values": _normalized_is_rounded,
+}
+
+
+def _lower_precisions(scene: Scene) -> tuple[str, ...]:
+    return tuple(HALF_PRECISIONS) if scene.pairing.spacing <= SINGLE else ()
+
+
+def _suspected(scene: Scene) -> list[str]:
+    """The dtypes whose rounding would give an error of about this size."""
+    gaps = {dtype: HALF_PRECISIONS[dtype] for dtype in _lower_precisions(scene) if is_float(scene.link.port.array)}
+    return [dtype for dtype, gap in gaps.items() if gap / 100 < scene.link.error < 8 * gap]
+
+
+def _share_values(first: np.ndarray, second: np.ndarray, dtype: str) -> bool:
+    """Whether the smaller array holds the values of the larger, or of a part of it, once both are rounded."""
+    smaller, larger = sorted((first, second), key=np.size)
+    numpy = dtype_of(dtype).numpy
+    return Tally.of(smaller, numpy) in {Tally.of(larger, numpy), *tallies_of_parts(larger, [smaller.size], numpy)}

@@ -1,0 +1,39 @@
+"""Which weights a module of the port holds that the reference does not use at that point, and which it lacks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from weightport.comparison.pairing import Pairing
+from weightport.comparison.runs import Run
+from weightport.tracing import Call, Weight
+
+
+@dataclass(frozen=True)
+class Misplaced:
+    strays: list[Weight]
+    """The port's weights that should hold something else."""
+    missing: list[Weight]
+    """The reference's weights that should be here."""
+
+    def __bool__(self) -> bool:
+        return bool(self.strays and self.missing)
+
+
+def find_misplaced(pairing: Pairing, module: Call | None, fallback: Call | None) -> Misplaced:
+    """`fallback` is the reference's call to go by if the module has no counterpart."""
+    port, theirs, ours = pairing.port, pairing.reference_weights, pairing.port_weights
+    # A module that is no layer may have been handed a weight of one around it, such as a table of position biases.
+    lenders = [] if module in port.layers else list(port.lineage(module))[1:]
+    own, lent = port.weights(module), [weight for call in lenders for weight in port.weights(call)]
+    if module is None or not (own or lent):
+        return Misplaced([], [])
+    places = pairing.counterparts[module] or ([fallback] if fallback else [])
+    due, held = _weights_under(pairing.reference, places), _weights_under(port, [module]) + lent
+    strays = [weight for weight in own if not ours.is_within(weight, theirs, due)]
+    strays += [weight for weight in lent if not ours.twins(weight, theirs)]
+    return Misplaced(strays, [weight for weight in due if not theirs.is_within(weight, ours, held)])
+
+
+def _weights_under(run: Run, calls: list[Call]) -> list[Weight]:
+    return list(dict.fromkeys(weight for call in calls for inner in run.subtree(call) for weight in run.weights(inner)))
