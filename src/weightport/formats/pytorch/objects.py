@@ -24,9 +24,9 @@ Scripted = Mapping[str, Collection[str] | None]
 
 
 class TorchUnfolder(Unfolder):
-    def __init__(self, pickled: Pickled, storages: Storages, scripted: Scripted = {}) -> None:
+    def __init__(self, pickled: Pickled, storages: Storages, scripted: Scripted | None = None) -> None:
         super().__init__(pickled, _READERS)
-        self._storages, self._scripted = storages, scripted
+        self._storages, self._scripted = storages, scripted or {}
 
     def storage(self, node: Node, name: str) -> tuple[Storage, DType]:
         """The storage that a node refers to, and the type of its elements."""
