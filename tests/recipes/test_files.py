@@ -26,7 +26,7 @@ rules:
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_file_is_saved_as_it_was_written(tmp_path, encoding, newline):
     (tmp_path / "in.txt").write_text(TEXT, encoding, newline=newline)
     wp.Recipe.open(tmp_path / "in.txt").save(tmp_path / "out.yaml")
@@ -47,6 +47,12 @@ def test_a_chain_is_one_file_of_several_documents():
     assert list(reopened.plan(named("a")).checkpoint) == ["c"]
     assert list(recipe(reopened.inverse().text).plan(named("c")).checkpoint) == ["a"]
     assert "# One." in reopened.inverse().text
+
+
+@pytest.mark.parametrize("between", ["---\n", "---\n---\n", "...\n--- # Two.\n", "...\n"])
+def test_documents_are_told_apart_however_they_are_separated(between):
+    chain = recipe(f"rules:\n  - {{from: a, to: b}}\n{between}rules: [{{from: b, to: c}}]\n")
+    assert list(recipe(chain.inverse().text).plan(named("c")).checkpoint) == ["a"]
 
 
 def test_an_edit_clears_the_mark_of_a_guess(tmp_path):

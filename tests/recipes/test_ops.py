@@ -9,8 +9,10 @@ from numpy.testing import assert_array_equal
 
 import weightport as wp
 from tests.recipes.helpers import assert_same_bits, counting, headers, recipe, rules, without_record
+from weightport.core.dtypes import PACKED_FLOAT4
 from weightport.recipes import apply_ops
 from weightport.recipes.ops import OPS
+from weightport.tensors.derived import Packed
 
 A, B, C = counting(4, 6), counting(2, 6, start=100), counting(2, 3, 4)
 
@@ -156,6 +158,14 @@ def test_a_stack_with_a_tensor_missing_is_refused(expert):
 def test_ragged_stacks_are_allowed_on_request():
     stages = rules({"from": "{s}.{b}", "to": "{s}", "ops": [{"stack": {"over": "b", "ragged": True}}]})
     assert [t.shape for t in stages.plan({"a.0": B, "a.1": B, "b.0": A}).checkpoint.values()] == [(2, 2, 6), (1, 4, 6)]
+
+
+@pytest.mark.parametrize("op", [{"concat": 0}, {"stack": 0}, "sum"])
+def test_packed_tensors_can_be_renamed_but_not_joined(op):
+    packed = Packed(wp.open({"w": np.zeros(4, np.uint8)})["w"], (2, 4), PACKED_FLOAT4)
+    assert apply_ops([], [packed]) == [packed]
+    with pytest.raises(wp.RecipeError):
+        apply_ops([op], [packed, packed])
 
 
 def test_python_callers_can_add_an_op(tmp_path, monkeypatch):

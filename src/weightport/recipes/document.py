@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import msgspec
@@ -76,7 +77,7 @@ class Document:
             )
         key = next((key for key in reversed(path) if not str(key).isdecimal()), "the recipe")
         hint = ""
-        if problem.startswith("Expected `str"):
+        if problem.startswith("Expected `str") and not problem.endswith("`null`"):
             hint = (
                 f" {_QUOTE_BRACES}" if problem.endswith("`object`") else " Put a name that is not plain text in quotes."
             )
@@ -110,6 +111,7 @@ def parse_documents(text: str, origin: str) -> Iterator[Document]:
     from ruamel.yaml import YAML
     from ruamel.yaml.error import YAMLError
 
+    text = io.StringIO(text, newline=None).read()
     yaml = YAML(typ="safe", pure=True)
     yaml.max_depth = _MAX_DEPTH
     try:
@@ -122,10 +124,16 @@ def parse_documents(text: str, origin: str) -> Iterator[Document]:
         raise _malformed(error, text, origin) from error
     if not nodes:
         raise RecipeError(f"{origin} is empty. A recipe is a YAML mapping with the key `rules`.")
-    markers = [[*_MARKER.finditer(text, 0, node.start_mark.index)][-1] for node in nodes[1:]]
-    starts, ends = [0, *(marker.end() for marker in markers)], [*(marker.start() for marker in markers), None]
+    cuts = [_between(text, before.end_mark.index, after.start_mark.index) for before, after in pairwise(nodes)]
+    starts, ends = [0, *(start for _, start in cuts)], [*(end for end, _ in cuts), None]
     for node, data, start, end in zip(nodes, contents, starts, ends, strict=True):
         yield Document(data, origin, text[start:end], node)
+
+
+def _between(text: str, start: int, end: int) -> tuple[int, int]:
+    """Where one document's text ends and the next one's begins."""
+    marker = _MARKER.search(text, start, end)
+    return marker.span() if marker else (start, end)
 
 
 def _check_size(nodes: list[Any], origin: str) -> None:

@@ -100,6 +100,8 @@ def _check_result(context: Context) -> None:
     if len(context.tensors) != context.outputs:
         raise RecipeError(f"the ops make {len(context.tensors)} tensors for {context.outputs} names.")
     for tensor in context.tensors:
+        if tensor.type.kind == "packed" and tensor.raw is tensor:
+            raise RecipeError(f"{context.name!r} is packed. Open the file with dequantize=True (--dequantize).")
         if len(tensor.shape) > MAX_RANK or not 0 <= tensor.nbytes <= _MAX_BYTES:
             raise RecipeError(f"the ops give {context.name!r} the impossible shape {list(tensor.shape)}.")
 

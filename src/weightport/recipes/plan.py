@@ -46,8 +46,8 @@ class Plan:
 
     @cached_property
     def sources(self) -> dict[str, tuple[str, ...]]:
-        """For each target tensor, the names in the source that it is made from."""
-        return {name: ancestors(self.stages, [name]) for name in self.checkpoint}
+        """For each name in the result, the names in the source that it is made from."""
+        return {name: ancestors(self.stages, [name]) for name in self.stages[-1]}
 
     def _ops(self, name: str) -> tuple[str, ...]:
         ops: list[str] = []

@@ -94,7 +94,7 @@ class Planner:
                 f"{self._source.origin} has already been through {recipe}, and applying the same recipe twice would "
                 "scramble it. Use it as it is, or go back the other way (--inverse)."
             )
-        convention = stage.spec.convention or _KEEP
+        convention = stage.convention or _KEEP
         if step is None and not stage.inverted and convention in map(self._metadata.get, _LAYOUT_KEYS):
             raise RecipeError(
                 f"{self._source.origin} is in the {convention} layout already, and {stage.name!r} would convert it a "
@@ -108,9 +108,9 @@ class Planner:
     def _record(self, application: Application, undone: Step | None) -> None:
         stage = application.stage
         stated = dict(stage.spec.metadata)
-        if stage.spec.convention not in (None, _KEEP):
-            stated[CONVENTION_KEY] = str(stage.spec.convention)
-        stale = (*stated, *(() if stage.spec.convention == _KEEP else _LAYOUT_KEYS))
+        if stage.convention not in (None, _KEEP):
+            stated[CONVENTION_KEY] = str(stage.convention)
+        stale = (*stated, *(() if stage.convention == _KEEP else _LAYOUT_KEYS))
         replaced = {key: self._metadata.pop(key) for key in stale if key in self._metadata}
         if undone is not None:
             self._steps.remove(undone)
@@ -132,16 +132,15 @@ class Planner:
         return replace(self._source, tensors=tensors, extras=extras, metadata=self._metadata, paths=paths)
 
     def _report(self, checkpoint: Checkpoint) -> Report:
-        report = Report(nbytes=checkpoint.nbytes)
-        source, last, single = self._source.tensors, self._stages[-1], len(self._stages) == 1
-        alive: set[str] = set()
+        report, alive = Report(nbytes=checkpoint.nbytes), set[str]()
+        *earlier, last = self._stages
         for name, tensor in checkpoint.items():
-            sources = last[name].sources if single else ancestors(self._stages, [name])
+            sources = ancestors(earlier, last[name].sources) if earlier else last[name].sources
+            alive.update(sources if earlier else ())
             (report.loaded if sources else report.initialized).append(name)
-            if sources and source[sources[0]].type is not tensor.type and source[sources[0]].type != tensor.type:
+            if sources and self._source.tensors[sources[0]].type.name != tensor.type.name:
                 report.cast.append(name)
-            if not single:
-                alive.update(sources)
+        # A later stage may drop one of several tensors that were made from the same source.
         report.dropped.extend(name for name in dict.fromkeys(self._dropped) if name not in alive)
         report.unused.extend(name for name in dict.fromkeys(self._unused) if name not in alive)
         return report

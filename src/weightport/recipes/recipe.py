@@ -169,6 +169,6 @@ def _read(path: Path) -> str:
     if len(data) > MAX_BYTES:
         raise RecipeError(f"{path} is not a recipe: it is larger than {MAX_BYTES:,} bytes.")
     try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise RecipeError(f"{path} is not a recipe: it is not UTF-8 text.") from error

@@ -64,6 +64,10 @@ class Stage:
         return {**({"inverse": True} if self.inverted else {}), **data, "rules": rules}
 
     @property
+    def convention(self) -> str | None:
+        return self.spec.convention and self.spec.convention.lower()
+
+    @property
     def renaming(self) -> Renaming:
         return Renaming.parse(listed(self.spec.strip), self.spec.replace)
 
