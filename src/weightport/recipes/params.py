@@ -14,7 +14,6 @@ from weightport.core.errors import RecipeError
 from weightport.recipes.expressions import parse_expression
 from weightport.recipes.messages import choices
 from weightport.recipes.spec import ParamSpec, Scalar, Value, listed
-from weightport.storage.configs import load_config
 from weightport.tensors.checkpoint import Checkpoint
 from weightport.tensors.extras import lookup
 from weightport.tensors.tensor import Tensor
@@ -30,7 +29,11 @@ class Settings:
 
     def __init__(self, source: Checkpoint, config: Config) -> None:
         self._source = source
-        self._config = load_config(config) if isinstance(config, str | os.PathLike) else config
+        if isinstance(config, str | os.PathLike):
+            from weightport.storage.configs import load_config  # Its parsers are slow to import.
+
+            config = load_config(config)
+        self._config = config
         if not isinstance(self._config, Mapping | None):
             raise RecipeError(f"The config must be a mapping of keys to values, not a {type(self._config).__name__}.")
 
