@@ -80,7 +80,6 @@ class Rearrange(Op):
 
 
 @Op.register
-@dataclass(frozen=True)
 class Repeat(Rearrange):
     """Rearrange, with copies along the axes that are new, as in `(kv d) in -> (kv copies d) in`."""
 
@@ -93,7 +92,6 @@ class Repeat(Rearrange):
         return _Unrepeat(*self._backwards())
 
 
-@dataclass(frozen=True)
 class _Unrepeat(Rearrange):
     name = "undo repeat"
 

@@ -97,7 +97,6 @@ class _Arithmetic(Op):
 
 
 @Op.register
-@dataclass(frozen=True)
 class Scale(_Arithmetic):
     """Multiply by a number."""
 
@@ -108,7 +107,6 @@ class Scale(_Arithmetic):
         return _Unscale(self.by)
 
 
-@dataclass(frozen=True)
 class _Unscale(_Arithmetic):
     name = "undo scale"
     function = np.divide
@@ -121,7 +119,6 @@ class _Unscale(_Arithmetic):
 
 
 @Op.register
-@dataclass(frozen=True)
 class Shift(_Arithmetic):
     """Add a number."""
 
@@ -132,7 +129,6 @@ class Shift(_Arithmetic):
         return _Unshift(self.by)
 
 
-@dataclass(frozen=True)
 class _Unshift(_Arithmetic):
     name = "undo shift"
     function = np.subtract
@@ -177,7 +173,6 @@ class _Reduction(Op):
 
 
 @Op.register
-@dataclass(frozen=True)
 class Sum(_Reduction):
     """Add up along an axis; with none, add the tensors of a group."""
 
@@ -186,7 +181,6 @@ class Sum(_Reduction):
 
 
 @Op.register
-@dataclass(frozen=True)
 class Mean(_Reduction):
     """Average along an axis; with none, average the tensors of a group."""
 
