@@ -21,7 +21,7 @@ from weightport.storage.locations import local_path
 def command(source: str, target: str, output: str | None, force: bool, **options: Any) -> None:
     """Work out the recipe that turns SOURCE into TARGET, a checkpoint of the freshly initialized port.
 
-    Only names and shapes are read. Rules that those cannot settle are marked as guessed.
+    Nothing is run. Rules that names and shapes cannot settle are marked as guessed.
     """
     if output is not None and local_path(output).exists() and not force:
         raise StorageError(f"{output} exists. Replace it with --force.")

@@ -19,6 +19,7 @@ Bundle = tuple[Layer, ...]
 _MOST_PIECES = 4
 _NEIGHBOURHOOD = 8
 _MOST_PADDING = 0.1
+_USUAL_FUSIONS = ({"query", "key", "value"}, {"key", "value"}, {"gate", "up"})
 
 
 class Catalog:
@@ -52,7 +53,7 @@ class Catalog:
         return self._options[target]
 
     def is_ambiguous(self, source: Layer) -> bool:
-        """Whether a layer can be right in itself and wrong in its place: it has siblings, or may hold several pieces."""
+        """Whether a layer can be right in itself and wrong in its place: it has siblings, or may hold pieces."""
         if source.rank < 2 or source.kind == "embedding":
             return source.is_loose
         return self._readers[feed(source)] > 1 or self.may_be_fused(source)
@@ -118,7 +119,7 @@ def implausibility(match: Match) -> float:
         "inputs for outputs": (1 + 1.5 * bool(source.kind and target.kind)) * _is_backwards(match),
         "cropped": 4 * bool(match.wiring.window),
     }
-    return sum(against.values())
+    return sum(against.values()) - 1.5 * any(map(_is_usual_fusion, (match.sources, match.targets)))
 
 
 def likeness(match: Match) -> float:
@@ -136,6 +137,10 @@ def feed(layer: Layer) -> Hashable:
 
 def is_bias(layer: Layer) -> bool:
     return words.split_role(layer.lead.address)[1] == "bias" or (layer.home is not None and layer.name.endswith("bias"))
+
+
+def _is_usual_fusion(layers: Sequence[Layer]) -> bool:
+    return any(len(layers) == len(pieces) and pieces <= words_of(layers) for pieces in _USUAL_FUSIONS)
 
 
 def _differ_in(role: Role, match: Match) -> bool:

@@ -7,22 +7,23 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
+from weightport.comparison.numerics import single
 from weightport.inference.arrangements import Arrangement
 from weightport.inference.catalog import Catalog
-from weightport.inference.findings import Finding
+from weightport.inference.findings import MOST_ALTERNATIVES, Finding
 from weightport.inference.headers import Choice
 from weightport.inference.layers import Layer, words_of
 from weightport.inference.matches import Match, as_matrix
+from weightport.inference.sides import Side
 from weightport.inference.variations import relaid, reordered
 
-_MOST_ALTERNATIVES = 3
 _RECURRENT = re.compile(r"(^|[._])(ih|hh|lstm|gru|rnn|recurrent)", re.IGNORECASE)
 
 
 class Doubts:
-    def __init__(self, choices: Sequence[Choice], sources: Sequence[Layer], conventions: Sequence[str | None]) -> None:
+    def __init__(self, choices: Sequence[Choice], sources: Sequence[Layer], source: Side, target: Side) -> None:
         self._choices, self._catalog = choices, Catalog(sources, ())
-        self._conventions = conventions
+        self._conventions, self._fresh = (source.convention, target.convention), target.tensors
         self._lengths = {length for layer in sources if layer.rank < 2 for length in layer.shape}
         self._lengths |= {layer.shape[layer.output_axis] for layer in sources if layer.rank > 1}
         self._has_kernels = any(layer.depth > 2 for layer in sources)
@@ -46,7 +47,7 @@ class Doubts:
             others = chain(
                 reordered(match), map(self._styled, rivals), () if self._knows_layout(match) else relaid(match)
             )
-            return Finding(match, f"Guessed: {'; '.join(doubts)}.", True, list(islice(others, _MOST_ALTERNATIVES)))
+            return Finding(match, f"Guessed: {'; '.join(doubts)}.", True, list(islice(others, MOST_ALTERNATIVES)))
         return Finding(
             match, "Settled by shapes and names." if choice.rivals else "Settled by shapes: nothing else fits."
         )
@@ -68,8 +69,9 @@ class Doubts:
             or (not is_same and self._may_hide_pieces(source)),
             "the shapes allow several layouts": not self._knows_layout(match),
             "only a run shows which part is meant": bool(match.wiring.window),
-            "queries and keys may need their rotary pairs reordered": not is_same and self._may_be_rotary(match),
+            "queries and keys may need their rotary pairs reordered": self._may_be_rotary(match),
             "its inputs may be flattened in another order": not is_same and self._may_read_an_image(source),
+            "the target's gain starts near 0, so it may be stored less 1": self._starts_at_zero(target),
             "its bias has no counterpart": not match.is_complete and not is_same and not target.is_loose,
         }
         yield from (doubt for doubt, applies in doubts.items() if applies)
@@ -113,6 +115,11 @@ class Doubts:
         is_recurrent = bool(_RECURRENT.search(source.lead.address))
         is_named_so = len(source.words & {"query", "key", "value", "gate", "up"}) > 1
         return is_recurrent or is_named_so or (source.depth == 2 and self._catalog.may_be_fused(source))
+
+    def _starts_at_zero(self, target: Layer) -> bool:
+        tensor = target.lead.weight.select(self._fresh[target.lead.weight.name])
+        is_gain = target.rank == 1 and not target.is_loose and not target.kind and not tensor.fallible
+        return is_gain and abs(float(single(tensor.numpy()).mean())) < 0.5
 
     def _may_be_rotary(self, match: Match) -> bool:
         return not self._has_positions and bool(words_of((*match.sources, *match.targets)) & {"query", "key"})

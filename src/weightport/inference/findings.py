@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from weightport.inference.matches import Match
 
+MOST_ALTERNATIVES = 3
+
 
 @dataclass(frozen=True)
 class Finding:

@@ -7,7 +7,6 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from weightport.inference.arrangements import Arrangement
 from weightport.inference.catalog import Catalog, implausibility, likeness
 from weightport.inference.layers import Layer, Part
 from weightport.inference.matches import Match
@@ -22,8 +21,8 @@ class Guess:
 
     of: dict[Layer, Match] = field(default_factory=dict)
     holders: dict[Part, Match] = field(default_factory=dict)
-    styles: dict[tuple[str, ...], Arrangement] = field(default_factory=dict)
-    """The latest arrangement of each sort of match."""
+    styles: dict[tuple[str, ...], Match] = field(default_factory=dict)
+    """The latest match of each sort."""
 
     @property
     def matches(self) -> list[Match]:
@@ -54,10 +53,11 @@ class Guess:
         return [*(match for match in self.matches if stays(match) and taken.isdisjoint(match.parts)), *move]
 
     def styled(self, match: Match) -> Match:
-        """The match, arranged as the last one between such layers was."""
-        return (
-            match.arranged_like(self.styles[match.sort]) if match.sort in self.styles and not match.special else match
-        )
+        """The match, arranged and shifted as the last one between such layers was."""
+        model = self.styles.get(match.sort)
+        if model is None or match.special:
+            return match
+        return replace(match.arranged_like(model.arrangement), shift=0 if match.first.is_loose else model.shift)
 
 
 class Guesser:
@@ -73,8 +73,8 @@ class Guesser:
 
     def complete(self, decided: Iterable[Match]) -> Guess:
         guess = Guess()
-        for match in decided:
-            guess.add(match)
+        for given in decided:
+            guess.add(given)
         history: dict[str, list[Match]] = {}
         # Tensors that stand alone take what the layers leave.
         singles = (single for layer in (*self._in_turn, *self._deferred) for single in layer.singles.values())
@@ -84,8 +84,8 @@ class Guesser:
                 guess.add(self._repeat(target, earlier, guess) or self.ranked(target, guess, reusing=True)[0])
             if match := guess.of.get(target):
                 earlier.append(match)
-                if match.sources and match.sources[0].rank > 1 and match.first.rank > 1:
-                    guess.styles[match.sort] = match.arrangement
+                if not match.special:
+                    guess.styles[match.sort] = match
         return guess
 
     def ranked(self, target: Layer, guess: Guess, *, reusing: bool = False) -> list[Match]:

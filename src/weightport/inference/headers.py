@@ -81,7 +81,7 @@ def _harmonized(sources: Series, targets: Series) -> list[Series]:
 
     def dealt(own: Series, others: Series) -> Series:
         lengths = {(len(members), first.depth) for first, members in others.items()}
-        result = {}
+        result: Series = {}
         for first, members in own.items():
             count, theirs = len(members), [length for length, depth in lengths if depth == first.depth and length > 1]
             is_dealt = not any(length % count == 0 for length in theirs)

@@ -61,6 +61,6 @@ def _check(name: str, tensor: Tensor, target: Checkpoint) -> None:
         )
     if tensor.shape != target[name].shape:
         raise RecipeError(
-            f"A hint gives {name!r} the shape {list(tensor.shape)}, but {target.origin} has {list(target[name].shape)}. "
-            "Correct the hint's ops."
+            f"A hint gives {name!r} the shape {list(tensor.shape)}, but {target.origin} has "
+            f"{list(target[name].shape)}. Correct the hint's ops."
         )

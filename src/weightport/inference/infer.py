@@ -17,6 +17,7 @@ from weightport.inference.hints import Hints
 from weightport.inference.layers import Layer, Part, unstacked
 from weightport.inference.linking import source_names
 from weightport.inference.marks import marks_of
+from weightport.inference.matches import Match
 from weightport.inference.search import Search
 from weightport.inference.sides import Side, Usage
 from weightport.inference.trials import Trials
@@ -89,7 +90,7 @@ def _parts(source: Side, target: Side, hints: Hints) -> tuple[list[Part], list[P
 def _from_headers(source: Side, target: Side, hints: Hints) -> Recipe:
     ours, theirs = _parts(source, target, hints)
     sources, targets = source.layers(unstacked(ours, theirs)), target.layers(unstacked(theirs, ours))
-    findings = Doubts(headers.choose(sources, targets), sources, (source.convention, target.convention)).findings()
+    findings = Doubts(headers.choose(sources, targets), sources, source, target).findings()
     contested = set(_contested(findings))
     is_incomplete = any(not finding.match.sources for finding in findings)
 
@@ -125,7 +126,7 @@ def _from_runs(source: Side, target: Side, hints: Hints, reference: Trace, bench
     return Writer(source, target, hints, why_unused).recipe(findings, "Inferred by running both models.")
 
 
-def _by_names(sources: Sequence[Layer], targets: Sequence[Layer]) -> dict[Layer, Any]:
+def _by_names(sources: Sequence[Layer], targets: Sequence[Layer]) -> dict[Layer, Match]:
     if not any(layer.is_loose or layer.call is None for layer in targets):
         return {}
     return {layer: choice.match for choice in headers.choose(sources, targets) for layer in choice.match.targets}

@@ -157,8 +157,8 @@ def unstacked(parts: Sequence[Part], others: Sequence[Part]) -> list[Part]:
     stacks = {prefix for prefix, members in beneath.items() if is_stack(members)}
     result = []
     for part in parts:
-        prefix = next((prefix for prefix in _prefixes(part) if prefix in stacks and not part.weight.index), None)
-        result += [part] if prefix is None else [_slice(part, prefix, index) for index in range(part.shape[0])]
+        stack = next((prefix for prefix in _prefixes(part) if prefix in stacks and not part.weight.index), None)
+        result += [part] if stack is None else [_slice(part, stack, index) for index in range(part.shape[0])]
     return result
 
 

@@ -32,7 +32,7 @@ class Match:
 
     sources: tuple[Layer, ...]
     targets: tuple[Layer, ...]
-    wiring: Wiring = Wiring()
+    wiring: Wiring = field(default_factory=Wiring)
     layout: int = 0
     """Which of `layouts` it takes."""
     shift: int = 0

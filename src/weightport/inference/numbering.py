@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
 
 from weightport.recipes.patterns import escape
 
@@ -89,12 +89,17 @@ def captures(row: Row, terms: Sequence[Term]) -> dict[str, int] | None:
     return values
 
 
+def shared_length(sequences: Sequence[Sequence[str]]) -> int:
+    """How long they all begin alike."""
+    return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False))))
+
+
 def pattern_like(name: str, models: Sequence[tuple[str, str]]) -> str:
     """A pattern for a name, which begins as the pattern of the model name that it shares most segments with does."""
     segments = name.split(".")
     best = [escape(name)]
     for model, known in models:
-        shared = len(commonprefix([segments, model.split(".")]))
+        shared = shared_length([segments, model.split(".")])
         if known.count(".") == model.count(".") and shared >= len(best):
             best = [*known.split(".")[:shared], *map(escape, segments[shared:])]
     return ".".join(best)

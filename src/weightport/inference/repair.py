@@ -18,6 +18,7 @@ LOOKAHEAD = 4
 """Marks past a fault that count too, since the fault's own may have no twin in the reference."""
 _LOOKBACK = 24
 _LEAST_GAIN = 0.03
+_LEAST_GAIN_IN_NOISE = 0.3
 _GROSS = 0.15
 """A wrong layout, gain or interleaving puts a mark at least this far off."""
 _MOST_SUSPECTS = 8
@@ -75,9 +76,10 @@ class Repair:
 
     def _improve(self, batches: Iterable[Iterable[Move]]) -> bool:
         before = self._best
+        least_gain = _LEAST_GAIN if self._error(before) > self._fault.tolerance else _LEAST_GAIN_IN_NOISE
         for batch in batches:
             for trial in self._try(self._guess, batch):
-                if trial.score < min(self._best.score, before.score - _LEAST_GAIN):
+                if trial.score < min(self._best.score, before.score - least_gain):
                     self._best = trial
                     if self._is_solved(trial) or 8 * self._error(trial) < self._error(before):
                         return True

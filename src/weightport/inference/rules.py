@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any, Literal
 
 from weightport.inference import numbering
@@ -212,8 +211,8 @@ def _grouped(names: Sequence[str]) -> str | list[str]:
     """One pattern for several names, if they differ in one plain stretch: `attn.{q,k,v}_proj.weight`."""
     if len(names) == 1:
         return names[0]
-    start = max(commonprefix(names).rfind(separator) for separator in "./_") + 1
-    ending = commonprefix([name[start:][::-1] for name in names])
+    start = max(names[0].rfind(separator, 0, numbering.shared_length(names)) for separator in "./_") + 1
+    ending = names[0][::-1][: numbering.shared_length([name[start:][::-1] for name in names])]
     ending = ending[: max(ending.rfind(separator) for separator in "./_") + 1][::-1]
     middles = [name[start : len(name) - len(ending)] for name in names]
     if all(middle.replace("_", "").replace(".", "").isalnum() and ".." not in middle for middle in middles):

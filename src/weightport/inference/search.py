@@ -14,6 +14,8 @@ from weightport.inference.trials import Trials
 from weightport.inference.variations import Sizes
 
 _FIRST_REACH = 24
+_GROWTH = 16
+"""While nothing needs repair, each run goes this many times further than the last."""
 _JUMP = 5
 """A right layer multiplies the error that reaches it by no more than this."""
 _TOO_FAR = 0.25
@@ -35,14 +37,15 @@ class Search:
         """The best guess, on a whole run."""
         trials, last = self._trials, len(self._marks) - 1
         reading, reach = trials.read(trials.guesser.complete(()), _FIRST_REACH), _FIRST_REACH
+        repaired_at = -1
         for index, mark in enumerate(self._marks):
             if reach < min(index + LOOKAHEAD, last):
-                reach = 2 * index + _FIRST_REACH
+                reach = index + _FIRST_REACH if reach == repaired_at + LOOKAHEAD else _GROWTH * reach
                 reading = trials.read(reading.guess, reach)
             if self._needs_repair(reading, index):
                 repaired = self._repaired(reading, index)
                 if repaired is not reading:
-                    reading, reach = repaired, index + LOOKAHEAD
+                    reading, reach, repaired_at = repaired, index + LOOKAHEAD, index
             elif reading.has_twin(mark) and reading.error(mark) <= self._tolerance:
                 self._errors.append(reading.error(mark))
                 self._failures = 0

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from weightport.comparison.numerics import spacing
 from weightport.inference.bench import Bench
 from weightport.inference.guessing import Guess, Guesser
-from weightport.inference.layers import Part
+from weightport.inference.layers import Layer, Part
 from weightport.inference.marks import EXACT, Mark, Reading
 from weightport.inference.matches import Match
 from weightport.tracing import Trace
@@ -30,7 +30,9 @@ class Trial:
 class Trials:
     def __init__(self, bench: Bench, guesser: Guesser, marks: Sequence[Mark], reference: Trace) -> None:
         self.marks, self.guesser = marks, guesser
-        self.indices = {(layer, mark.side): index for index, mark in enumerate(marks) for layer in mark.layers}
+        self.indices: dict[tuple[Layer, str], int] = {
+            (layer, mark.side): index for index, mark in enumerate(marks) for layer in mark.layers
+        }
         self._bench, self._reference = bench, reference
         self._is_rotary = any(_ROTARY.search(call.type) for call in reference.calls)
         outputs = [array for mark in marks if mark.call for array in mark.call.outputs.values()]

@@ -47,7 +47,7 @@ def reordered(match: Match) -> Iterator[Match]:
 def shifted(match: Match) -> Iterator[Match]:
     """For a norm that multiplies by 1 + g on one side only."""
     if len(match.sources) == 1 and match.first.rank == 1 and not match.sources[0].home and match.first.lead.is_float:
-        yield from (replace(match, shift=shift) for shift in (1, -1))
+        yield from (replace(match, shift=shift) for shift in (1, -1, 0))
 
 
 def mirrored(vector: Layer, neighbours: Sequence[Layer], guess: Guess) -> Iterator[Match]:
@@ -95,7 +95,7 @@ class Sizes:
             regrouped = [match.rewired(**{side: heads}) for heads in self._head_counts(match.widths)]
             yield from regrouped
             yield from (other for variant in regrouped[:_MOST_SIZES_WITH_ORDERS] for other in reordered(variant))
-        for cut in _cuts(match):
+        for cut in cuts(match):
             yield from reordered(match.rewired(cut=cut))
             for heads in self._head_counts(cut):
                 yield match.rewired(cut=cut, source_heads=heads, target_heads=1)
@@ -133,9 +133,9 @@ class Sizes:
         return sorted(sizes, key=doubt)[:_MOST_SIZES]
 
 
-def _cuts(match: Match) -> Iterator[tuple[int, ...]]:
+def cuts(match: Match) -> Iterator[tuple[int, ...]]:
     """The pieces that a layer might consist of when both sides keep it fused."""
-    if match.wiring.cut or match.is_fused:
+    if match.wiring.cut or match.is_fused or match.special or match.sources[0].depth != 2:
         return
     width = sum(match.widths)
     inputs = match.sources[0].size // width
@@ -159,12 +159,12 @@ class _Piece:
 def _queries_and_keys(matches: Sequence[Match]) -> list[tuple[_Piece, _Piece]]:
     """The couples of pieces that could be one attention's queries and keys: those named so, or else any."""
     usable = [match for match in matches if match.sources[0].depth == 2]
-    fused = [match.rewired(cut=cut) for match in usable for cut in _cuts(match) if len(cut) == 3]
+    fused = [match.rewired(cut=cut) for match in usable for cut in cuts(match) if len(cut) == 3]
     siblings: dict[object, list[_Piece]] = {}
     for match in (*usable, *fused):
         key = match if match in fused else feed(match.sources[0])
         siblings.setdefault(key, []).extend(_Piece(match, index) for index in range(len(match.widths)))
-    couples = []
+    couples: list[tuple[_Piece, _Piece]] = []
     for pieces in siblings.values():
         if len(pieces) > 2 and not any(piece.match.wiring.pairs for piece in pieces):
             named = [piece for piece in pieces if len(piece.words & {"query", "key", "value"}) == 1]

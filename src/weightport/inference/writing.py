@@ -101,7 +101,7 @@ class Writer:
         prefixes = Counter(name.partition(".")[0] for name in names if "." in name)
         for prefix, count in prefixes.most_common(1):
             stripped = {name.removeprefix(f"{prefix}.") for name in names}
-            is_wrapper = prefix in _WRAPPERS or len(prefixes) > 1 and count > 0.9 * len(names)
+            is_wrapper = prefix in _WRAPPERS or (len(prefixes) > 1 and count > 0.9 * len(names))
             if (
                 is_wrapper
                 and len(stripped) == len(names)
