@@ -50,3 +50,10 @@ def test_the_reference_has_every_public_name_and_option():
     assert [name for name in weightport.__all__ if name not in api or not getattr(weightport, name)] == []
     options = {param.opts[-1] for name in cli.list_commands(None) for param in cli.get_command(None, name).params}
     assert [option for option in options if option.startswith("--") and option not in commands] == []
+
+
+def test_type_checkers_see_every_public_name():
+    import weightport
+
+    stub = Path(weightport.__file__).with_suffix(".pyi").read_text()
+    assert sorted(re.findall(r" as (\w+)", stub)) == sorted(weightport.__all__)

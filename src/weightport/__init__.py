@@ -1,38 +1,40 @@
 """Move a model's weights between frameworks, and prove that the port is right."""
 
-from importlib import import_module
-from typing import Any
+from importlib import import_module as _import_module
 
-# Each name is imported on first use, so that a command pays only for what it runs.
+# Each name is imported on first use, so that a command pays only for what it runs. `__init__.pyi` gives their types.
 _HOMES = {
     "core.errors": "CastError ChecksumError ConfigError FormatError LoadError NotFoundError RecipeError "
     "StorageError WeightportError",
-    "tensors.tensor": "Tensor",
+    "storage.configs": "load_config save_config",
     "tensors.checkpoint": "Checkpoint",
+    "tensors.extras": "Opaque",
     "tensors.report": "Report",
-    "recipes": "Op Plan Recipe",
+    "tensors.tensor": "Tensor",
     "sources.open": "open",
-    "transfer.save": "save",
+    "recipes": "Op Plan Recipe",
     "transfer.convert": "convert",
-    "transfer.load": "load",
     "transfer.diff": "diff",
+    "transfer.load": "load",
+    "transfer.save": "save",
     "transfer.verify": "verify",
     "tracing": "Trace TraceError trace",
     "comparison": "Comparison compare",
-    "inference": "PortError infer port",
+    "inference": "InferenceError PortError infer port",
     "training": "CheckpointManager",
-    "storage.configs": "load_config save_config",
 }
 _HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
 __all__ = [*_HOME_OF, "training"]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name == "training":
-        return import_module(f"{__name__}.training")
+        return _import_module(f"{__name__}.training")
+    if name == "__version__":
+        return _import_module("importlib.metadata").version(__name__)
     if name not in _HOME_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(import_module(f"{__name__}.{_HOME_OF[name]}"), name)
+    globals()[name] = getattr(_import_module(f"{__name__}.{_HOME_OF[name]}"), name)
     return globals()[name]
 
 

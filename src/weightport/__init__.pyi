@@ -1,0 +1,37 @@
+from weightport import training as training
+from weightport.comparison import Comparison as Comparison
+from weightport.comparison import compare as compare
+from weightport.core.errors import CastError as CastError
+from weightport.core.errors import ChecksumError as ChecksumError
+from weightport.core.errors import ConfigError as ConfigError
+from weightport.core.errors import FormatError as FormatError
+from weightport.core.errors import LoadError as LoadError
+from weightport.core.errors import NotFoundError as NotFoundError
+from weightport.core.errors import RecipeError as RecipeError
+from weightport.core.errors import StorageError as StorageError
+from weightport.core.errors import WeightportError as WeightportError
+from weightport.inference import InferenceError as InferenceError
+from weightport.inference import PortError as PortError
+from weightport.inference import infer as infer
+from weightport.inference import port as port
+from weightport.recipes import Op as Op
+from weightport.recipes import Plan as Plan
+from weightport.recipes import Recipe as Recipe
+from weightport.sources.open import open as open
+from weightport.storage.configs import load_config as load_config
+from weightport.storage.configs import save_config as save_config
+from weightport.tensors.checkpoint import Checkpoint as Checkpoint
+from weightport.tensors.extras import Opaque as Opaque
+from weightport.tensors.report import Report as Report
+from weightport.tensors.tensor import Tensor as Tensor
+from weightport.tracing import Trace as Trace
+from weightport.tracing import TraceError as TraceError
+from weightport.tracing import trace as trace
+from weightport.training import CheckpointManager as CheckpointManager
+from weightport.transfer.convert import convert as convert
+from weightport.transfer.diff import diff as diff
+from weightport.transfer.load import load as load
+from weightport.transfer.save import save as save
+from weightport.transfer.verify import verify as verify
+
+__version__: str
