@@ -7,7 +7,7 @@ import torch
 
 import weightport as wp
 
-SHAPES = {"large": (2100, 1300), "kernel": (5, 4, 3, 2), "vector": (7,), "scalar": (), "empty": (0, 3)}
+SHAPES = {"large": (2100, 1100), "kernel": (5, 4, 3, 2), "vector": (7,), "scalar": (), "empty": (0, 3)}
 RULES = [
     {"from": "large", "ops": ["transpose"]},
     {"from": "kernel", "ops": [{"transpose": [2, 3, 1, 0]}, {"flip": [0, 1]}]},
@@ -15,25 +15,36 @@ RULES = [
 RECIPE = {"rules": RULES, "otherwise": "keep"}
 
 
-def in_torch(device):
-    return lambda shape, dtype: torch.zeros(shape, dtype=getattr(torch, dtype), device=device)
+def has_gpu(library):
+    return jax.default_backend() == "gpu" if library == "jax" else torch.cuda.is_available()
 
 
-def in_jax(shape, dtype):
-    return jax.numpy.zeros(shape, dtype)
+@pytest.fixture(params=["cuda", "cpu"])
+def device(request, monkeypatch):
+    """Without a GPU, the CPU goes through the GPU's staging, though not through pinned memory."""
+    if request.param == "cpu":
+        monkeypatch.setattr("weightport.frameworks.torch._is_host", lambda place: False)
+        monkeypatch.setattr("weightport.frameworks.accelerators.cuda._synchronize", lambda place: None)
+        monkeypatch.setattr("weightport.frameworks.jax._is_accelerator", lambda place: True)
+    return request.param
 
 
 @pytest.fixture(params=["torch", "torch-meta", "jax"])
-def load(request):
-    """Loads into a tree of arrays on the GPU that has the shapes of `like`."""
-    if not (jax.default_backend() == "gpu" if request.param == "jax" else torch.cuda.is_available()):
+def load(request, device):
+    """Loads into a tree of arrays on the device that has the shapes of `like`."""
+    if device == "cuda" and not has_gpu(request.param):
         pytest.skip("needs a GPU")
-    zeros = {"torch": in_torch("cuda"), "torch-meta": in_torch("meta"), "jax": in_jax}[request.param]
+
+    def zeros(like):
+        if request.param == "jax":
+            return jax.device_put(np.zeros_like(like), jax.devices(device)[0])
+        place = "meta" if request.param == "torch-meta" else device
+        return torch.zeros(like.shape, dtype=getattr(torch, like.dtype.name), device=place)
 
     def load(source, like, **options):
-        load.into = {name: zeros(array.shape, array.dtype.name) for name, array in like.items()}
-        tree, _ = wp.load(source, into=load.into, device="cuda", **options)
-        assert all("cuda" in str(array.device) for array in tree.values())
+        load.into = {name: zeros(array) for name, array in like.items()}
+        tree, _ = wp.load(source, into=load.into, device=device, **options)
+        assert all(device in str(array.device).lower() for array in tree.values())
         return tree
 
     return load
@@ -95,9 +106,10 @@ def test_damage_is_found_before_the_first_write(tmp_path, load):
     assert not any(array.any() for array in load.into.values() if "meta" not in str(array.device))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_model_on_the_gpu_can_be_its_own_source():
-    model = torch.nn.ParameterDict({name: torch.randn(1500, 1500, device="cuda") for name in "ab"})
+def test_a_model_on_the_device_can_be_its_own_source(device):
+    if device == "cuda" and not has_gpu("torch"):
+        pytest.skip("needs a GPU")
+    model = torch.nn.ParameterDict({name: torch.randn(1500, 1500, device=device) for name in "ab"})
     before = wp.open(model).arrays()
     wp.load(
         model, into=model, recipe={"rules": [{"from": "a", "to": "b", "ops": ["transpose"]}, {"from": "b", "to": "a"}]}

@@ -265,6 +265,7 @@ def test_plain_values_are_restored_beside_the_arrays(tmp_path):
         (nn.LazyLinear(2), {}, "'weight' cannot be used: its lazy module"),
         (mlp(), {"convention": "pytorch"}, "no convention 'pytorch'. Choose from: torch"),
         (mlp(), {"layers": {"*": "deconv"}}, "no layer type"),
+        (nn.Linear(3, 4, device="meta"), {"device": "gpu0", "subtree": "0"}, "cannot use the device 'gpu0'"),
         (mlp(), {"params": {"heads": 2}}, "need a recipe"),
     ],
 )

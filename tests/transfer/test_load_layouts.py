@@ -34,6 +34,7 @@ def assert_close(found, expected):
 SAVERS = {
     "ours.safetensors": wp.save,
     "ours.npz": wp.save,
+    "state.safetensors": lambda model, path: wp.save(model.state_dict(), path),
     "torch.pt": lambda model, path: torch.save(model.state_dict(), path),
     "hub.safetensors": lambda model, path: save_file(model.state_dict(), path, {"format": "pt"}),
 }
@@ -282,3 +283,17 @@ def test_weight_norm_loads_into_its_other_spelling_and_into_a_plain_weight(dim, 
         assert_close(wp.load(source, into=model)[0](x).detach(), expected)
     model, _ = wp.load(source, into=mnn.Conv1d(4, 4, 3))
     assert_close(model(mx.array(x.mT.numpy())), expected.mT)
+
+
+def test_a_file_has_no_groups_so_they_are_the_models(tmp_path):
+    reference, x = TORCH.build("grouped_transposed"), example("grouped_transposed")
+    torch.save(reference.state_dict(), tmp_path / "m.pt")
+    layer, _ = wp.load(tmp_path / "m.pt", into=TWINS["equinox"].build("grouped_transposed"))
+    assert_close(TWINS["equinox"].run("grouped_transposed", layer, x), on_images(reference, x))
+
+
+def test_a_stated_convention_is_never_overruled_by_sizes():
+    with pytest.raises(
+        wp.LoadError, match=r'(?s)the model expects.*taken to have the layouts of torch.*convention="mlx"'
+    ):
+        wp.load(nn.Conv2d(3, 8, 4), into=mnn.Conv2d(4, 8, (3, 4)))

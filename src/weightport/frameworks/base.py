@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -98,18 +97,21 @@ class OnDevice(Tensor):
         return -1
 
 
-@dataclass(frozen=True)
 class Landing:
     """The parts of a tensor that this process needs, and the way that they become an array."""
 
     parts: Sequence[Tensor]
-    allocate: Callable[[], Sequence[Any]]
-    """Gives each part its destination on the device."""
-    finish: Callable[[Sequence[Any]], Any]
-    """Turns the filled destinations into the array."""
     device: Device = HOST
-    in_place: bool = False
+    in_place = False
     """Whether the destinations are the old array's own memory."""
+
+    def allocate(self) -> Sequence[Any]:
+        """A destination on the device for each part."""
+        raise NotImplementedError
+
+    def finish(self) -> Any:
+        """The array, once the destinations are filled."""
+        raise NotImplementedError
 
 
 class Arrays(Adapter):

@@ -112,9 +112,8 @@ def _rounds(jobs: list[_Job]) -> Iterator[list[_Job]]:
 
 def _run(jobs: Sequence[_Job]) -> Iterator[tuple[Node, Any]]:
     for place, members in _by_device(jobs).items():
-        destinations = [job.landing.allocate() for job in members]
         parts = [part for job in members for part in job.landing.parts]
-        place.fill(parts, [destination for group in destinations for destination in group])
-        for job, filled in zip(members, destinations, strict=True):
-            array = job.landing.finish(filled)
+        place.fill(parts, [destination for job in members for destination in job.landing.allocate()])
+        for job in members:
+            array = job.landing.finish()
             yield from ((slot.node, slot.array if job.landing.in_place else array) for slot in job.slots)

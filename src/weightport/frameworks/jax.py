@@ -9,8 +9,8 @@ from jax.extend.core.primitives import convert_element_type_p
 
 from weightport.core.dtypes import DType, dtype_of
 from weightport.core.errors import FormatError, LoadError
-from weightport.core.scratch import aligned_empty
 from weightport.core.trees import ListIndex
+from weightport.frameworks.accelerators import xla
 from weightport.frameworks.base import Arrays, Box, Container, Landing, Members
 from weightport.frameworks.shards import Shard, Sharded
 from weightport.tensors.regions import Region, Shape, whole
@@ -83,31 +83,25 @@ class JaxArrays(Arrays):
         return np.asarray(_bits(array))
 
     def landing(self, like: Any, tensor: Tensor, device: Any) -> Landing:
-        sharding = _sharding(like, device)
-        # Each device's region; replicas are read once.
-        places = {None: ()} if sharding is None else sharding.addressable_devices_indices_map(like.shape)
-        regions = {place: _region(index, tensor.shape) for place, index in places.items()}
-        homes = {region: place for place, region in regions.items()}
-        parts = [tensor.select(region) for region in homes]
+        return _JaxLanding(like, tensor, _sharding(like, device))
 
-        def assemble(pieces: Sequence[Any]) -> Any:
-            if sharding is None or isinstance(sharding, jax.sharding.SingleDeviceSharding):
-                return _in_kind_of(like, jax.device_put(pieces[0], sharding))
-            by_region = dict(zip(homes, pieces, strict=True))
-            array = jax.make_array_from_callback(tensor.shape, sharding, lambda i: by_region[_region(i, tensor.shape)])
-            return _in_kind_of(like, array)
 
-        if _is_accelerator(next(iter(places))):
-            from weightport.frameworks.accelerators.xla import XLA, Cell
+class _JaxLanding(Landing):
+    def __init__(self, like: Any, tensor: Tensor, sharding: Any) -> None:
+        self._like, self._shape, self._sharding = like, tensor.shape, sharding
+        self._regions = _regions(sharding, like.shape, tensor.shape)
+        self._cells = {region: xla.Cell(place) for place, region in self._regions.items()}  # Replicas are read once.
+        self.parts = [tensor.select(region) for region in self._cells]
+        self.device = xla.ACCELERATOR if _is_accelerator(next(iter(self._regions), None)) else xla.CPU
 
-            cells = [Cell(place) for place in homes.values()]
-            return Landing(parts, lambda: cells, lambda _: assemble([cell.take() for cell in cells]), XLA)
-        # JAX adopts aligned host memory without a copy.
-        return Landing(
-            parts,
-            lambda: [aligned_empty(part.shape, part.type.carrier) for part in parts],
-            lambda filled: assemble([piece.view(tensor.dtype) for piece in filled]),
-        )
+    def allocate(self) -> Sequence[Any]:
+        return list(self._cells.values())
+
+    def finish(self) -> Any:
+        if self._sharding is None:
+            return _in_kind_of(self._like, self._cells[self._regions[None]].array)
+        shards = [jax.device_put(self._cells[region].array, place) for place, region in self._regions.items()]
+        return _in_kind_of(self._like, jax.make_array_from_single_device_arrays(self._shape, self._sharding, shards))
 
 
 def _is_key(array: Any) -> bool:
@@ -137,24 +131,37 @@ def _sharding(like: Any, device: Any) -> Any:
         if mesh.empty and not sharding.mesh.empty:
             raise LoadError("The model is sharded over an abstract mesh. Load it inside `with jax.set_mesh(mesh):`.")
         sharding = None if sharding.mesh.empty else sharding.update(mesh=mesh)
-    if sharding is None and device is not None:
-        chosen = jax.devices(device)[0] if isinstance(device, str) else device
-        return jax.sharding.SingleDeviceSharding(chosen) if isinstance(chosen, jax.Device) else chosen
-    return sharding
+    return _sharding_on(device) if sharding is None and device is not None else sharding
+
+
+def _sharding_on(device: Any) -> Any:
+    """`device` is a platform's name, a device or a sharding."""
+    try:
+        chosen = jax.local_devices(backend=device)[0] if isinstance(device, str) else device
+    except RuntimeError as error:
+        raise LoadError(f"JAX cannot use the device {device!r}: {error}") from error
+    return jax.sharding.SingleDeviceSharding(chosen) if isinstance(chosen, jax.Device) else chosen
+
+
+def _regions(sharding: Any, shape: Shape, stored_shape: Shape) -> dict[Any, Region]:
+    """The region on each of this process's devices. A typed key is stored with more axes than it has."""
+    if sharding is None:
+        return {None: whole(stored_shape)}
+    return {
+        jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind): _region(index, stored_shape)
+        for device, index in sharding.addressable_devices_indices_map(shape).items()
+    }
 
 
 def _region(index: tuple[slice, ...], shape: Shape) -> Region:
     return (*(range(size)[part] for size, part in zip(shape, index, strict=False)), *whole(shape[len(index) :]))
 
 
-def _is_accelerator(device: Any) -> bool:
-    chosen = device or jax.config.jax_default_device or jax.default_backend()
-    return getattr(chosen, "platform", chosen) != "cpu"
+def _is_accelerator(place: Any) -> bool:
+    """`place` is a sharding on one device, or None for the default device."""
+    device = next(iter(place.device_set)) if place else jax.config.jax_default_device or jax.default_backend()
+    return getattr(device, "platform", device) != "cpu"
 
 
 def _on_one_device(array: Any) -> Tensor:
-    if not _is_accelerator(next(iter(array.devices()))):
-        return InMemory(np.asarray(array))
-    from weightport.frameworks.accelerators.xla import XlaTensor
-
-    return XlaTensor(array)
+    return xla.XlaTensor(array) if _is_accelerator(array.sharding) else InMemory(np.asarray(array))

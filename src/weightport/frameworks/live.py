@@ -1,5 +1,7 @@
 """Reading live models and trees."""
 
+from collections import OrderedDict
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from weightport.frameworks.slots import Template
 from weightport.frameworks.walking import Node, leaves
 from weightport.tensors.checkpoint import CONVENTION_KEY, Checkpoint
 from weightport.tensors.extras import Extras
+from weightport.tensors.tensor import Tensor
 
 
 def checkpoint(model: Any, *, settings: bool = False) -> Checkpoint:
@@ -25,15 +28,21 @@ def checkpoint(model: Any, *, settings: bool = False) -> Checkpoint:
             "or a tree of arrays (for Linen and Haiku, the parameters)."
         )
     template = Template(model)
-    tensors = {slot.name: tensor for tie in template.ties() for tensor in [tie[0].tensor()] for slot in tie}
-    tensors = {name: tensors[name] for name in template.slots}
+    tensors: dict[str, Tensor] = {}
+    by_tie: dict[Hashable, Tensor] = {}
+    for name, slot in template.slots.items():
+        tie = slot.tie
+        tensors[name] = by_tie[tie] = by_tie.get(tie) or slot.tensor()
     kept = {**tensors, **template.values}
     if settings:
         kept |= {name: value for name, value in template.settings.items() if isinstance(value, int | float | str)}
     named = {name: (path, kept[name]) for name, (path, _) in template.leaves.items() if name in kept}
     extras, paths = Extras.gather(named, tensors)
-    convention = module_framework(template)
-    metadata = {CONVENTION_KEY: convention, **layers.record(template, convention)} if convention else {}
+    metadata = {}
+    if convention := module_framework(template):
+        metadata = {CONVENTION_KEY: convention, **layers.record(template, convention)}
+    elif isinstance(model, OrderedDict) and hasattr(model, "_metadata"):  # How torch marks a module's state dict.
+        metadata = {CONVENTION_KEY: "torch"}
     return Checkpoint(tensors, convention or "memory", metadata, extras, paths, origin=f"the {type(model).__name__}")
 
 

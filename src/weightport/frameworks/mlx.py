@@ -1,7 +1,7 @@
 """MLX. Its arrays can be evaluated only on the thread that made them, so workers see NumPy views alone."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import mlx.core as mx
@@ -42,14 +42,21 @@ class MlxArrays(Arrays):
         return InMemory(_host_view(mx.array(array), type), None if type.is_native else type)
 
     def landing(self, like: Any, tensor: Tensor, device: Any) -> Landing:
-        # MLX adopts no outside buffer, but its own are host memory on every machine that it runs on.
-        arrays = []
+        return _MlxLanding(tensor)
 
-        def allocate() -> list[np.ndarray]:
-            arrays.append(_empty(tensor))
-            return [_host_view(arrays[0], tensor.type)]
 
-        return Landing([tensor], allocate, lambda _: arrays.pop())
+class _MlxLanding(Landing):
+    """MLX adopts no outside buffer, but its own are host memory, on Apple's GPUs too."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.parts = [tensor]
+
+    def allocate(self) -> Sequence[Any]:
+        self._array = _empty(self.parts[0])
+        return [_host_view(self._array, self.parts[0].type)]
+
+    def finish(self) -> Any:
+        return self._array
 
 
 class _BlankFile(io.BytesIO):

@@ -2,14 +2,13 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from weightport.core import trees
 from weightport.core.dtypes import DType
-from weightport.core.scratch import aligned_empty
 from weightport.frameworks.base import Arrays, Container, Landing, Members
 from weightport.tensors.regions import Shape
 from weightport.tensors.strided import InMemory
@@ -49,11 +48,19 @@ class NumpyArrays(Arrays):
         return np.asarray(array)
 
     def landing(self, like: Any, tensor: Tensor, device: Any) -> Landing:
-        def finish(filled: Any) -> Any:
-            array = filled[0].view(tensor.dtype)
-            return array[()] if isinstance(like, np.generic) else array
+        return _NumpyLanding(tensor, is_scalar=isinstance(like, np.generic))
 
-        return Landing([tensor], lambda: [aligned_empty(tensor.shape, tensor.type.carrier)], finish)
+
+class _NumpyLanding(Landing):
+    def __init__(self, tensor: Tensor, is_scalar: bool) -> None:
+        self.parts, self._is_scalar = [tensor], is_scalar
+
+    def allocate(self) -> Sequence[Any]:
+        self._array = np.empty(self.parts[0].shape, self.parts[0].dtype)
+        return [self._array.view(self.parts[0].type.carrier)]
+
+    def finish(self) -> Any:
+        return self._array[()] if self._is_scalar else self._array
 
 
 class LazyTensors(NumpyArrays):

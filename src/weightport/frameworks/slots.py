@@ -1,9 +1,8 @@
 """The places in a model or tree that hold arrays."""
 
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from weightport.core.dtypes import DType
 from weightport.core.errors import CastError, FormatError
@@ -12,6 +11,8 @@ from weightport.frameworks.base import Arrays, Box, Container
 from weightport.frameworks.walking import Node, is_in_mutable_module, leaves, put
 from weightport.tensors.regions import Shape
 from weightport.tensors.tensor import Tensor
+
+Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -52,8 +53,7 @@ class Slot:
         """The values as they are now, not copied if they are in host memory."""
         if self.is_abstract:
             return _Abstract(self.name, self.shape, self.type)
-        with _naming(self.name):
-            return self.library.tensor(self.array)
+        return _asked(self.library.tensor, self.name, self.array)
 
     def held_type(self, type: DType) -> DType:
         """The type in which values of `type` would be kept here. JAX narrows those of 64 bits unless told otherwise."""
@@ -95,8 +95,8 @@ class Template:
         """The like inside modules, where they configure a layer: a dropout rate, an activation function."""
         for name, (path, node) in self.leaves.items():
             if isinstance(node.adapter, Arrays):
-                with _naming(name):
-                    self.slots[name] = Slot(name, path, *node.adapter.describe(node.value), node, node.adapter)
+                shape, type = _asked(node.adapter.describe, name, node.value)
+                self.slots[name] = Slot(name, path, shape, type, node, node.adapter)
             elif _is_setting(node):
                 self.settings[name] = node.value
             else:
@@ -122,14 +122,12 @@ class Template:
 
     def jax_order(self) -> list[str]:
         """The leaves' names in the order in which JAX flattens the tree, which sorts the keys of dicts."""
-
-        def position(name: str) -> list[Any]:
-            nodes = [node for node in self.leaves[name][1].lineage() if node.parent is not None]
-            return [node.key if type(node.parent.value) is dict else order[node] for node in reversed(nodes)]  # type: ignore[union-attr]
-
-        nodes = (node for _, leaf in self.leaves.values() for node in leaf.lineage())
-        order = {node: index for index, node in enumerate(dict.fromkeys(nodes))}
-        return sorted(self.leaves, key=position)
+        nodes = dict.fromkeys(node for _, leaf in self.leaves.values() for node in leaf.lineage())
+        ranks = {
+            node: node.key if node.parent and type(node.parent.value) is dict else position
+            for position, node in enumerate(nodes)
+        }
+        return sorted(self.leaves, key=lambda name: [ranks[node] for node in self.leaves[name][1].lineage()][::-1])
 
     def other_names(self) -> list[dict[str, str]]:
         """Other complete spellings of the slots' names, such as those in the framework's own files."""
@@ -154,10 +152,9 @@ class Template:
         return self.tree
 
 
-@contextmanager
-def _naming(name: str) -> Iterator[None]:
+def _asked(question: Callable[[Any], Answer], name: str, array: Any) -> Answer:
     try:
-        yield
+        return question(array)
     except FormatError as error:
         raise FormatError(f"{name!r} cannot be used: {error}") from None
 

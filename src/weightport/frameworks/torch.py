@@ -10,11 +10,11 @@ import numpy as np
 import torch
 
 from weightport.core.dtypes import DType
-from weightport.core.errors import FormatError
+from weightport.core.errors import FormatError, LoadError
 from weightport.core.scratch import aligned_empty
 from weightport.frameworks import dtensor
 from weightport.frameworks.accelerators import cuda
-from weightport.frameworks.base import HOST, Arrays, Container, Device, Landing, Members
+from weightport.frameworks.base import HOST, Arrays, Container, Landing, Members
 from weightport.frameworks.shards import Shard, Sharded
 from weightport.tensors.regions import Shape, whole
 from weightport.tensors.strided import InMemory
@@ -106,31 +106,32 @@ class TorchArrays(Arrays):
         if not _is_distributed(array):
             return _on_one_device(local, type)
         is_original = dtensor.is_original(array)
-        pieces = dtensor.pieces(array)
-        return Sharded(
-            [Shard(region, _on_one_device(local[at], type), is_original) for region, at in pieces], shape, type
-        )
+        shards = [Shard(region, _on_one_device(local[at], type), is_original) for region, at in dtensor.pieces(array)]
+        return Sharded(shards, shape, type)
 
     def landing(self, like: Any, tensor: Tensor, device: Any) -> Landing:
-        old, dtype = _local(like), getattr(torch, tensor.type.name)
-        pieces = dtensor.pieces(like) if _is_distributed(like) else [(whole(tensor.shape), (...,))]
-        place = _place(like, device)
-        in_place = not like.is_meta and dtype == like.dtype and _is_writable(old)
-        locals_: list[Any] = []
+        return _TorchLanding(like, tensor, _place(like, device))
 
-        def allocate() -> list[Any]:
-            locals_.append(old if in_place else _empty(old.shape, tensor.type, place))
-            memory = host_view(locals_[0], tensor.type) if place.type == "cpu" else locals_[0]
-            return [memory[at] for _, at in pieces]
 
-        def finish(_: Sequence[Any]) -> Any:
-            local = locals_.pop()
-            if not in_place:
-                return _in_kind_of(like, local)
-            torch.autograd.graph.increment_version(like)
-            return like
+class _TorchLanding(Landing):
+    def __init__(self, like: Any, tensor: Tensor, place: Any) -> None:
+        self._like, self._local, self._type, self._place = like, _local(like), tensor.type, place
+        self._pieces = dtensor.pieces(like) if _is_distributed(like) else [(whole(tensor.shape), (...,))]
+        self.parts = [tensor.select(region) for region, _ in self._pieces]
+        self.device = HOST if _is_host(place) else cuda.TorchDevice(place)
+        self.in_place = like.dtype == getattr(torch, tensor.type.name) and _is_writable(self._local)
 
-        return Landing([tensor.select(region) for region, _ in pieces], allocate, finish, _device(place), in_place)
+    def allocate(self) -> Sequence[Any]:
+        if not self.in_place:
+            self._local = _empty(self._local.shape, self._type, self._place)
+        memory = _host_view(self._local, self._type) if _is_host(self._place) else self._local
+        return [memory[at] for _, at in self._pieces]
+
+    def finish(self) -> Any:
+        if not self.in_place:
+            return _in_kind_of(self._like, self._local)
+        torch.autograd.graph.increment_version(self._like)
+        return self._like
 
 
 def _is_distributed(array: Any) -> bool:
@@ -144,17 +145,19 @@ def _local(array: Any) -> Any:
 
 def _is_writable(array: Any) -> bool:
     is_broadcast = any(stride == 0 and size > 1 for stride, size in zip(array.stride(), array.shape, strict=True))
-    return not (is_broadcast or array.is_conj() or array.is_neg())
+    return not (array.is_meta or is_broadcast or array.is_conj() or array.is_neg())
 
 
 def _place(like: Any, device: Any) -> Any:
     if not like.is_meta:
         return _local(like).device
-    place = torch.device(
-        device or (like.device_mesh.device_type if _is_distributed(like) else torch.get_default_device())
-    )
-    # An empty tensor shows which of several devices is the current one.
-    return torch.empty(0, device="cpu" if place.type == "meta" else place).device
+    if device is None:
+        device = like.device_mesh.device_type if _is_distributed(like) else torch.get_default_device()
+    try:
+        place = torch.empty(0, device=device).device  # This says which of several GPUs is the current one.
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise LoadError(f"Torch cannot use the device {device!r}: {error}") from error
+    return torch.device("cpu") if place.type == "meta" else place
 
 
 def _empty(shape: Shape, type: DType, place: Any) -> Any:
@@ -178,16 +181,16 @@ def _in_kind_of(like: Any, local: Any) -> Any:
     return like
 
 
-def _device(place: Any) -> Device:
-    return HOST if place.type == "cpu" else cuda.TorchDevice(place)
+def _is_host(place: Any) -> bool:
+    return place.type == "cpu"
 
 
 def _on_one_device(array: Any, type: DType) -> Tensor:
-    if array.is_cpu:
-        return InMemory(host_view(array, type), None if type.is_native else type)
+    if _is_host(array.device):
+        return InMemory(_host_view(array, type), None if type.is_native else type)
     return cuda.TorchTensor.of(array, type)
 
 
-def host_view(array: Any, type: DType) -> np.ndarray:
+def _host_view(array: Any, type: DType) -> np.ndarray:
     """A CPU tensor's memory, as an array of the type's carrier."""
     return array.view(getattr(torch, type.carrier.name)).numpy()

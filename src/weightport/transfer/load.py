@@ -113,7 +113,7 @@ def _adapted(supply: Supply, target: origins.Target, convention: str | None) -> 
     if checkpoint.format in ("npy-sequence", "npy") and not supply.tensors.keys() <= template.slots.keys():
         return renaming.name_by_position(supply, template)
     supply = renaming.adapt_weight_norm(renaming.respell(supply, template), template)
-    return target.adapt(supply, stated, is_certain=convention is not None)
+    return target.adapt(supply, stated)
 
 
 def _write(matched: Match, template: Template, device: Any) -> tuple[Any, Report]:

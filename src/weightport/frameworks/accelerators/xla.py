@@ -1,4 +1,4 @@
-"""JAX arrays on a GPU or TPU. XLA copies host memory through pinned buffers of its own."""
+"""JAX's devices. To reach a GPU or TPU, XLA copies host memory through pinned buffers of its own."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -28,10 +28,6 @@ class Cell:
     place: Any
     array: Any = None
 
-    def take(self) -> Any:
-        array, self.array = self.array, None
-        return array
-
 
 class _Buffer:
     """Host memory that is used again once the device has what it held."""
@@ -49,7 +45,15 @@ class _Buffer:
         return [np.ndarray(tensor.shape, tensor.type.carrier, self._memory, start) for tensor, start in placed]
 
 
-class _Xla(Device):
+class _Cpu(Device):
+    def fill(self, tensors: Sequence[Tensor], destinations: Sequence[Cell]) -> None:
+        # JAX adopts these aligned arrays without a copy.
+        arrays = jax.device_put(reading.read_arrays(tensors), [cell.place for cell in destinations])
+        for cell, array in zip(destinations, arrays, strict=True):
+            cell.array = array
+
+
+class _Accelerator(Device):
     def fill(self, tensors: Sequence[Tensor], destinations: Sequence[Cell]) -> None:
         staged = [Staged.of(tensor) for tensor in tensors]
         infinities = []
@@ -71,7 +75,7 @@ class _Xla(Device):
         jax.block_until_ready([cell.array for cell in destinations])
 
 
-XLA = _Xla()
+CPU, ACCELERATOR = _Cpu(), _Accelerator()
 
 
 def _batches(staged: Sequence[Staged]) -> Iterator[range]:

@@ -85,7 +85,8 @@ class Leaf:
             if tensor.ndim < 3:
                 raise Misfit
             tensor = tensor.reshape((-1, tensor.shape[-1]) if self.axes[0].isupper() else (tensor.shape[0], -1))
-        return self._flip(tensor.transpose(np.argsort(self._order(tensor.ndim)).tolist()))
+        order = self._order(tensor.ndim)
+        return self._flip(tensor.transpose([order.index(axis) for axis in range(tensor.ndim)]))
 
     def _stored(self, tensor: Tensor, shape: Shape, layer: Layer) -> Tensor:
         if not self.is_matrix:
@@ -110,6 +111,10 @@ class Form:
     name: str
     kind: str
     leaves: Sequence[Leaf]
+
+    @cached_property
+    def leaf_names(self) -> set[str]:
+        return {leaf.name for leaf in self.leaves}
 
     @cached_property
     def matrices(self) -> set[str]:

@@ -13,6 +13,7 @@ from weightport.frameworks.walking import modules
 from weightport.tensors.checkpoint import Checkpoint
 
 LAYERS_KEY = "weightport.convention.layers"
+UNKNOWN = Layer()
 CUSTOM = Layer("custom")
 RANDOM_STATE = Layer("random_state")
 

@@ -21,7 +21,7 @@ class Convention:
 
     @cached_property
     def leaf_names(self) -> set[str]:
-        return {leaf.name for form in self.forms for leaf in form.leaves}
+        return {name for form in self.forms for name in form.leaf_names}
 
 
 def _form(name: str, *leaves: Leaf, kind: str = "") -> Form:

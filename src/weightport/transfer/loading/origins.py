@@ -10,7 +10,7 @@ from weightport.frameworks import Slot, Template
 from weightport.frameworks.conventions import CONVENTIONS, Layer, layers
 from weightport.frameworks.live import module_framework
 from weightport.tensors.checkpoint import CONVENTION_KEY, Checkpoint
-from weightport.transfer.loading.layouts import Derivation
+from weightport.transfer.loading.derivations import Derivation
 from weightport.transfer.loading.sides import Side, best_pair, loose
 from weightport.transfer.loading.supply import Supply
 
@@ -69,8 +69,8 @@ class Target:
     def layers(self) -> Mapping[str, Layer]:
         return layers.of_model(self.template, self.framework) if self.framework else {}
 
-    def adapt(self, supply: Supply, convention: str | None, *, is_certain: bool) -> Supply:
-        """The supply in this model's names and layouts. A convention that is not certain yields to a better fit."""
+    def adapt(self, supply: Supply, convention: str | None) -> Supply:
+        """The supply in this model's names and layouts."""
         if self.convention is None:
             return supply
         if convention is None:
@@ -78,8 +78,10 @@ class Target:
         if convention == self.convention and not self._has_other_forms(supply):
             return supply
         derivation = self._derive(supply, convention)
-        is_worse = not is_certain and derivation.fitting < self._fitting(supply)
-        return supply if is_worse else _apply(derivation, supply)
+        if derivation.fitting < self._fitting(supply):
+            advice = f"The source was taken to have the layouts of {convention}. If it has the model's own, give"
+            supply = replace(supply, advice=f"{advice} {_option([self.convention])}.")
+        return _apply(derivation, supply)
 
     def _has_other_forms(self, supply: Supply) -> bool:
         forms = ((layer.form, self.layers[name].form) for name, layer in supply.layers.items() if name in self.layers)
@@ -169,7 +171,7 @@ def _apply(derivation: Derivation, supply: Supply) -> Supply:
             f"{path!r} fits as {_either(ways)}, with different weights. Say which it is with "
             f"layers={{{path!r}: {ways[0]!r}}} (the key may be a pattern such as '*'), or give a recipe."
         )
-    return supply.remade(derivation.made, unused=derivation.unused, dropped=derivation.dropped)
+    return supply.remade(derivation.made, unused=derivation.unused(), dropped=derivation.dropped())
 
 
 def _ambiguous(supply: Supply, names: Collection[str], conventions: Collection[str]) -> LoadError:

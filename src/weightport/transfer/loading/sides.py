@@ -4,9 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 
 from weightport.frameworks.conventions import CONVENTIONS, Convention, Form, Layer
+from weightport.frameworks.conventions.layers import CUSTOM, UNKNOWN
 
 Key = tuple[str, ...]
 
@@ -51,28 +53,28 @@ class Side:
             options.append({name: key[1:] for name, key in options[0].items()})
         return [cls(table, _unique(keys), layers) for keys in options]
 
+    @cached_property
     def paths(self) -> set[Key]:
         return {key[:-depth] for key in self.names for depth in _LEAF_DEPTHS if len(key) >= depth}
 
-    def layer_paths(self) -> list[Key]:
-        """Where the leaf names suggest a layer, outer ones first."""
-        found = {
-            key[:-depth]: None
-            for key in self.names
-            for depth in _LEAF_DEPTHS
-            if len(key) >= depth and ".".join(key[-depth:]) in self.convention.leaf_names
-        }
-        return sorted(found, key=len)
+    @cached_property
+    def leaves(self) -> dict[Key, dict[str, str]]:
+        """Where the leaf names suggest a layer, outer ones first: the tensors' names by leaf."""
+        found: dict[Key, dict[str, str]] = {}
+        for key, name in self.names.items():
+            for depth in _LEAF_DEPTHS:
+                if len(key) >= depth and (leaf := ".".join(key[-depth:])) in self.convention.leaf_names:
+                    found.setdefault(key[:-depth], {})[leaf] = name
+        return dict(sorted(found.items(), key=lambda item: len(item[0])))
 
     def readings(self, path: Key) -> Iterator["Reading"]:
         """Each form of which the layer at `path` has some leaves, and that its type does not rule out."""
+        leaves = self.leaves.get(path, {})
         for form in self.convention.forms:
-            keys = ((leaf.name, (*path, *leaf.name.split("."))) for leaf in form.leaves)
-            if names := {leaf: self.names[key] for leaf, key in keys if key in self.names}:
-                known = (self.layers[name] for leaf, name in names.items() if name in self.layers)
-                layer = next(known, Layer())
-                is_composite = any("." in leaf for leaf in names) and layer.form == "linear"
-                if layer.form in ("", "custom", form.name) or is_composite:
+            if names := {leaf: name for leaf, name in leaves.items() if leaf in form.leaf_names}:
+                layer = next((self.layers[name] for name in names.values() if name in self.layers), UNKNOWN)
+                is_made_of_linears = layer.form == "linear" and any("." in leaf for leaf in names)
+                if layer in (UNKNOWN, CUSTOM) or layer.form == form.name or is_made_of_linears:
                     yield Reading(form, names, layer)
 
 
@@ -94,7 +96,7 @@ def best_pair(sources: Sequence[Side], targets: Sequence[Side]) -> tuple[Side, S
     """The spellings in which the two sides have the most paths in common."""
 
     def likeness(pair: tuple[Side, Side]) -> tuple[int, int]:
-        ours, theirs = (side.paths() for side in pair)
+        ours, theirs = (side.paths for side in pair)
         return len(ours & theirs), -len(ours ^ theirs)
 
     pairs = list(product(sources, targets))
