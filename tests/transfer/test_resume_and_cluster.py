@@ -100,6 +100,12 @@ def test_the_command_takes_a_schedulers_address_and_any_plain_format(client, com
     assert wp.diff(tmp_path / f"b{suffix}", weights()).ok
 
 
+def test_a_source_that_workers_cannot_open_is_refused(client, tmp_path):
+    np.savez_compressed(tmp_path / "a.npz", w=np.ones(1 << 20))
+    with pytest.raises(wp.WeightportError, match="without a scheduler"):
+        wp.convert(tmp_path / "a.npz", tmp_path / "out", scheduler=client)
+
+
 def test_a_workers_error_arrives_as_ours(client, tmp_path):
     wp.save({**weights(), "w5": np.full((20, 30), 1e9, np.float32)}, tmp_path / "a.safetensors")
     with pytest.raises(wp.CastError, match=r"layer\.5\.kernel"):

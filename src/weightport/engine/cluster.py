@@ -40,11 +40,12 @@ def _pickled(task: Task) -> bytes:
     import cloudpickle
 
     try:
-        return cloudpickle.dumps(task)
-    except (TypeError, pickle.PicklingError) as error:
+        pickle.loads(pickled := cloudpickle.dumps(task))  # Some objects fail only on the way back.
+    except (TypeError, AttributeError, pickle.PickleError) as error:
         raise WeightportError(
             f"Workers cannot open this source for themselves ({error}). Convert it without a scheduler."
         ) from error
+    return pickled
 
 
 def _run(task: bytes) -> None:
