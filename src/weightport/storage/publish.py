@@ -27,6 +27,9 @@ class Draft:
         """The names that `receive` has completed, in this run or in an interrupted one with the same key."""
         return {path.name for path in self.folder.iterdir() if not path.name.startswith(".")}
 
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
     def announce(self, names: Sequence[str], obsolete: Sequence[str]) -> None:
         """Say what `publish` will be given. Only a store needs to know, where nothing hides unfinished files."""
 

@@ -27,6 +27,10 @@ class Upload:
         """The names that an interrupted run with the same key completed."""
         return self._finished
 
+    def has(self, name: str) -> bool:
+        """Whether this run has uploaded a shard. Under the target's own name, the old output may still lie."""
+        return name != self._target.name and self._beside(name).is_file()
+
     def announce(self, names: Sequence[str], obsolete: Sequence[str]) -> None:
         """Say what `publish` will be given, before any of it is received."""
         self._delete(self._finished.difference(names))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import count
 from pathlib import PureWindowsPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from weightport import formats
 from weightport.core.errors import FormatError, StorageError
@@ -18,12 +18,15 @@ from weightport.engine.writing import Progress, write_file
 from weightport.sources.shards import INDEX_SUFFIX, weight_map
 from weightport.storage.locations import LocalLocation
 from weightport.storage.output import write_small_file
-from weightport.storage.publish import drafting
+from weightport.storage.publish import Draft, drafting
 from weightport.tensors.checkpoint import Checkpoint
 from weightport.tensors.skeleton import TREE_KEY, with_skeleton
 from weightport.tensors.tensor import Tensor
 from weightport.transfer.destinations import Destination
 from weightport.transfer.fingerprints import fingerprint
+
+if TYPE_CHECKING:
+    from weightport.storage.uploads import Upload
 
 
 def write(
@@ -74,7 +77,7 @@ def write(
         draft.publish(names, obsolete)
 
 
-def _staging(destination: Destination, key: str | None) -> AbstractContextManager[Any]:
+def _staging(destination: Destination, key: str | None) -> AbstractContextManager["Draft | Upload"]:
     if isinstance(destination.file, LocalLocation):
         return drafting(destination.file.path, key)
     from weightport.storage.remote import RemoteLocation
@@ -93,7 +96,9 @@ def _portable(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, folder=None, closers=())
 
 
-def _write_on_worker(draft: Any, name: str, part: Checkpoint, format: str) -> None:
+def _write_on_worker(draft: "Draft | Upload", name: str, part: Checkpoint, format: str) -> None:
+    if draft.has(name):  # dask also repeats a dead worker's finished tasks, if their results were not yet fetched.
+        return
     with draft.receive(name) as path:
         write_file(_layout(part, format), path)
 
