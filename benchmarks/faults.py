@@ -79,9 +79,8 @@ def measure_accuracy(names: list[str], size: str, precision: str, right_only: bo
         fault, first = outcome.fault, outcome.comparison.first
         if not outcome.is_located or outcome.kind != KINDS.get(fault.cause):
             found = f"{first.path!r}, {outcome.kind}" if first else "ok"
-            print(
-                f"{name} {fault.name} ({fault.path!r}, {fault.cause}): {found}; output {outcome.comparison.output_error:.0e}"
-            )
+            error = outcome.comparison.output_error
+            print(f"{name} {fault.name} ({fault.path!r}, {fault.cause}): {found}; output error {error:.0e}")
 
 
 def _counts(outcomes: list[Outcome]) -> list[str]:

@@ -60,7 +60,7 @@ def _report(search: Search) -> Comparison:
     theirs, ours = pairing.reference_weights, pairing.port_weights
     has_weights = bool(theirs.tallies and ours.tallies)
     return Comparison(
-        first=search.verdict and _divergence(search, search.verdict),
+        first=_divergence(search, search.verdict) if search.verdict else None,
         output_error=max(link.error for link in outputs),
         modules=tuple(_module_results(search)),
         uncompared_outputs=tuple(use.name for use in port.outputs(None) if id(use.array) not in compared),
@@ -82,8 +82,8 @@ def _divergence(search: Search, verdict: Verdict) -> Divergence:
         type=module.type if module else "",
         reference_path=_reference_path(search.pairing, module, [link]) if module else "",
         fault=finding.fault if finding else "weights" if verdict.scene.misplaced else "code",
-        cause=finding and finding.cause,
-        where=_where(link, module),
+        cause=finding.cause if finding else None,
+        where=_where(search, link, module),
         error=link.error,
         largest_difference=float(np.abs(np.subtract(*overlaid)).max()) if overlaid else None,
         input_error=_input_error(search, module) if module else None,
@@ -91,19 +91,17 @@ def _divergence(search: Search, verdict: Verdict) -> Divergence:
     )
 
 
-def _where(link: Link, module: Call | None) -> str:
+def _where(search: Search, link: Link, module: Call | None) -> str:
     use = link.port
     name = f" {use.name!r}" if use.name else ""
     if use.call is None:
         place = f"the run's result{name}"
-    elif use.is_output:
-        place = f"its output{name}" if use.call is module else f"the output{name} of {use.call.path}"
+    elif use.is_output and use.call is module:
+        place = f"its output{name}"
+    elif not use.is_output and module and search.port.author(use) is module:
+        place = f"the input{name} that it gives to {use.call.path}"
     else:
-        place = (
-            f"the input{name} that it gives to {use.call.path}"
-            if module
-            else f"the input{name} of {use.call.path or 'the model'}"
-        )
+        place = f"the {'output' if use.is_output else 'input'}{name} of {use.call.path or 'the model'}"
     shapes = f", of shape {list(use.array.shape)} against {list(link.reference.array.shape)}"
     return place if link.alignment else place + shapes
 
@@ -124,11 +122,11 @@ def _module_results(search: Search) -> Iterator[ModuleResult]:
             status=status,
             reference_path=_reference_path(search.pairing, call, links),
             shape=next((use.array.shape for use in port.outputs(call)), None) if not worst else worst.port.array.shape,
-            reference_shape=worst and worst.reference.array.shape,
+            reference_shape=worst.reference.array.shape if worst else None,
             layout=worst.layout.describe() if worst and worst.layout else "",
             input_error=_input_error(search, call),
-            error=worst and worst.error,
-            tolerance=worst and search.tolerance(worst),
+            error=worst.error if worst else None,
+            tolerance=search.tolerance(worst) if worst else None,
         )
 
 

@@ -134,8 +134,7 @@ class Search:
                 if link.is_whole and (link.error > self.noise.tolerance(link) or link.is_scrambled):
                     yield link
         for source in sorted(self.port.sources(use), key=lambda source: self.port.origin(source).time):
-            origin = self.port.origin(source)
-            if origin.is_output and origin.call in self.port.layers and not self.pairing.is_firm(origin):
+            if source.is_output and source.call in self.port.layers and not self.pairing.is_firm(source):
                 continue  # The reference has no layer that does this one's job.
             for link in self.pairing.links(source):
                 if link in self.unexplained and not is_mask(source.array) and not self._is_vindicated(source):
@@ -190,8 +189,8 @@ class Search:
         for link in ends.differing_inputs(self.pairing.reference, self.port):
             if ends.is_slightly_changed(link) or (verdict and self._may_stem_from(verdict, link.port)):
                 text = (
-                    f"Different inputs: the port's {_shown(link.port)} is not the reference's {_shown(link.reference)}. "
-                    "Give both runs the same values."
+                    f"Different inputs: the port's {_shown(link.port)} is not the reference's "
+                    f"{_shown(link.reference)}. Give both runs the same values."
                 )
                 return Verdict(None, link, self._scene(link), Finding("input", text, fault="input"))
         return None

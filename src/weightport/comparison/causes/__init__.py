@@ -1,4 +1,4 @@
-"""Why a step diverges. A cause is a function from a `Scene` to a `Finding`, or to None unless the numbers confirm it."""
+"""Why a step diverges. A cause is a function of a `Scene` that gives a `Finding` only if the numbers confirm it."""
 
 from __future__ import annotations
 

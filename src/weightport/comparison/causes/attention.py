@@ -163,7 +163,7 @@ def heads(scene: Scene) -> Finding | None:
     if not (confirmed := scene.confirm(base, [replace(base, tiled=not base.tiled), *variants])):
         return None
     if confirmed[0].heads == base.heads:
-        text = "The shared key and value heads are repeated in the wrong order. Repeat each in place (0 0 1 1); don't tile."
+        text = "The shared key and value heads are repeated in the wrong order. Repeat each in place: 0 0 1 1."
         return Finding("heads", text, confirmed[1])
     text = f"Wrong number of heads: the port has {confirmed[0].heads} and the reference {base.heads}."
     return Finding("heads", f"{text} Use the reference's.", confirmed[1])
@@ -206,7 +206,7 @@ def _pairing(rope: Rope | None) -> str:
 
 
 def _rotated(scene: Scene) -> Use | None:
-    """The result of a child that only rotates: it keeps the length of its input, and the reference has nothing like it."""
+    """The result of a child that only rotates: as long as its input, and like nothing in the reference."""
     for source in scene.port_sources:
         if source.is_output and source.call and not source.call.weights:
             lengths = [np.linalg.norm(single(use.array)) for use in (source, *scene.pairing.port.inputs(source.call))]

@@ -99,9 +99,9 @@ def geometry(scene: Scene) -> Finding | None:
         ("dilation", "dilation"),
         ("window", "size"),
     ):
-        if getattr(ours, settings) != getattr(theirs, settings):
-            text = f"Wrong {kind}: the port's is {getattr(ours, settings)} and the reference's {getattr(theirs, settings)}."
-            return Finding(kind, f"{text} Use the reference's.")
+        mine, other = getattr(ours, settings), getattr(theirs, settings)
+        if mine != other:
+            return Finding(kind, f"Wrong {kind}: the port's is {mine} and the reference's {other}. Use the latter.")
     if ours != theirs:
         text = f"Wrong padding: the port pads by {_padding(ours)}; the reference pads by {_padding(theirs)}."
         return Finding("padding", f"{text} Give the reference's padding explicitly.")

@@ -49,13 +49,12 @@ def gain_offset(scene: Scene) -> Finding | None:
         return None
     if not (confirmed := scene.confirm(norm, [replace(norm, gain_offset=norm.gain_offset + by) for by in (1, -1)])):
         return None
-    is_too_large = confirmed[0].gain_offset > norm.gain_offset
+    size, fix = ("large", "Subtract 1 from") if confirmed[0].gain_offset > norm.gain_offset else ("small", "Add 1 to")
     text = (
-        f"The gain is offset by 1, too {'large' if is_too_large else 'small'}: one side multiplies by g and the other "
-        f"by 1 + g. {'Subtract 1 from' if is_too_large else 'Add 1 to'} the weight as you load it, or change the formula."
+        f"The gain is offset by 1, too {size}: one side multiplies by g and the other by 1 + g. "
+        f"{fix} the weight as you load it, or change the formula."
     )
-    is_stored_alike = not scene.misplaced
-    return Finding("gain_offset", text, confirmed[1], "code" if is_stored_alike else "weights")
+    return Finding("gain_offset", text, confirmed[1], "weights" if scene.misplaced else "code")
 
 
 def swapped_vectors(scene: Scene) -> Finding | None:

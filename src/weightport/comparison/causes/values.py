@@ -61,7 +61,10 @@ def factor(scene: Scene) -> Finding | None:
     gain = _gain(found, expected)
     if not gain or not scene.reproduces(gain * expected, found):
         return None
-    text = f"Wrong scale: the port's values are the reference's times {gain:.4g} (1/{1 / gain:.4g}). Look for a missing or extra factor."
+    text = (
+        f"Wrong scale: the port's values are the reference's times {gain:.4g} (1/{1 / gain:.4g}). "
+        "Look for a missing or extra factor."
+    )
     return Finding("scale", text, fault="weights" if scene.misplaced else "code", is_decisive=False)
 
 
@@ -103,15 +106,14 @@ def order(scene: Scene) -> Finding | None:
 def shifted(scene: Scene) -> Finding | None:
     if not (pair := _sampled(scene)):
         return None
-    found, expected = pair
-    shape = scene.expected.shape
+    found, shape = pair[0], scene.expected.shape
     index = np.unravel_index(sample_positions(scene.expected.size, _SAMPLE_SIZE), shape)
     for axis, step in product(range(len(shape)), (1, -1, 2, -2)):
         moved = index[axis] + step
         inside = (moved >= 0) & (moved < shape[axis])
         source = (*index[:axis], moved.clip(0, shape[axis] - 1), *index[axis + 1 :])
         # What moved may since have been added to something that did not.
-        for term in (0.0, *(single(term.array) for term in _terms(scene))) if inside.mean() >= 0.6 else ():
+        for term in (np.zeros(()), *(single(term.array) for term in _terms(scene))) if inside.mean() >= 0.6 else ():
             still = np.broadcast_to(term, shape)
             predicted = scene.expected[source] - still[source] + still[index]
             if scene.reproduces(predicted[inside], found[inside]):

@@ -58,13 +58,14 @@ def never_loaded(scene: Scene) -> Finding | None:
 def reshaped_for_transposed(scene: Scene) -> Finding | None:
     """For weights that plain code uses, where no layer can be replayed: the axes were exchanged but the values not."""
     theirs, ours = scene.pairing.reference_weights, scene.pairing.port_weights
+    visible = scene.precision.visible
     for call in ours.run.lineage(scene.module) if not scene.pairing.is_firm(scene.link.port) else ():
         for weight in (weight for weight in ours.run.weights(call) if weight not in ours.constants):
             for twin in ours.twins(weight, theirs):
                 mine, other = squeezed(ours.run.shape(weight)), squeezed(theirs.run.shape(twin))
-                if mine != other and sorted(mine) == sorted(other):
-                    if relative_error(ours.run.read(weight), theirs.run.read(twin)) <= scene.precision.visible:
-                        return blame_weight(scene, weight, "reshaped", RESHAPED.format(weight))
+                is_permuted = mine != other and sorted(mine) == sorted(other)
+                if is_permuted and relative_error(ours.run.read(weight), theirs.run.read(twin)) <= visible:
+                    return blame_weight(scene, weight, "reshaped", RESHAPED.format(weight))
     return None
 
 

@@ -1,4 +1,4 @@
-"""Scaled dot-product attention with its heads, masks and rotary positions, from the projections to the merged result."""
+"""Scaled dot-product attention with its heads, masks and rotary positions, from projections to merged result."""
 
 from __future__ import annotations
 

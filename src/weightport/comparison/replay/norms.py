@@ -50,15 +50,15 @@ class Norm(Form):
         if self.scope == "stored":
             mean, variance = self._vector(self.mean, channel, 0), self._vector(self.variance, channel, 1)
         elif not self.centered:
-            mean, variance = 0, variance + mean**2
+            mean, variance = np.zeros(()), variance + mean**2
         if self.unbiased:
             variance = variance * count / max(count - 1, 1)
         spread = np.sqrt(variance) + self.epsilon if self.epsilon_outside_root else np.sqrt(variance + self.epsilon)
         gain = self._vector(self.gain, channel, 1) + self.gain_offset
         return (values - mean) / spread * gain + self._vector(self.bias, channel, 0)
 
-    def _vector(self, name: str | None, channel: np.ndarray, default: float) -> np.ndarray | float:
-        return default if name is None else self.vectors[name][channel]
+    def _vector(self, name: str | None, channel: np.ndarray, default: float) -> np.ndarray:
+        return np.array(default) if name is None else self.vectors[name][channel]
 
     def _sample(self, step: Step, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, int]:
         """For each element of the rows: its value, its channel, and the mean, variance and size of its set."""
@@ -136,7 +136,7 @@ def details(norm: Norm) -> list[Norm]:
 
 def _castings(norm: Norm) -> Iterator[Norm]:
     """Each way to give the vectors their roles."""
-    roles = {
+    roles: dict[int, list[tuple[str, ...]]] = {
         0: [()],
         1: [("gain",)],
         2: [("gain", "bias"), ("mean", "variance")],

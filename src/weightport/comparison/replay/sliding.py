@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
@@ -15,6 +15,7 @@ from weightport.comparison.replay.steps import misfit
 
 _POSITIONS = 8
 _FILTERS = 8
+_WRONG_THROUGHOUT = 0.9  # No other way to fill the padding could mend such an error.
 _LARGEST_STRIDE = 64
 _DILATIONS = (1, 2, 3, 4, 8)
 _POOL_SIZES = (2, 3, 4, 5)
@@ -75,27 +76,34 @@ def fit_convolution(
     name = max(weights, key=lambda name: weights[name].size, default="")
     if not weights or not 3 <= weights[name].ndim <= 5:
         return None
-    fits = (fit for fill in _FILLS for fit in _convolutions(x, y, name, weights, fill))
-    return _plainest(fits, tolerance)
+    return _plainest(_convolutions(x, y, name, weights), tolerance)
 
 
-def _convolutions(
-    x: np.ndarray, y: np.ndarray, name: str, weights: Mapping[str, np.ndarray], fill: str
-) -> Iterator[Sliding]:
+def _convolutions(x: np.ndarray, y: np.ndarray, name: str, weights: Mapping[str, np.ndarray]) -> Iterator[Sliding]:
     for image, result in _images(x, y, weights[name].ndim - 2):
         positions, recorded = _sample(result)
         biases = [other.ravel() for key, other in weights.items() if key != name and other.size == result.shape[-1]]
         bias = single(biases[0]) if biases else np.zeros(result.shape[-1], np.float32)
         for kernel in _kernels(weights[name], image, result):
-            # A few filters of a few groups are enough to tell the readings apart.
-            inputs = kernel.shape[-1]
-            chosen = np.arange(len(kernel)).reshape(image.shape[-1] // inputs, -1)[:_FILTERS, :_FILTERS]
-            filters = single(kernel[chosen]).reshape(*chosen.shape, -1, inputs)
-            for geometry in _geometries(image, result, kernel.shape[1:-1], fill):
-                patches = np.nan_to_num(geometry.patches(image[..., : len(chosen) * inputs], positions))
-                grouped = patches.reshape(*patches.shape[:2], -1, inputs)
-                predicted = np.einsum("ptgi,gfti->pgf", grouped, filters) + bias[chosen]
-                yield Sliding(geometry, _misfit_up_to_relu(predicted, recorded[:, chosen]), name, kernel)
+            # A few filters are enough to tell the readings apart.
+            by_group = np.arange(len(kernel)).reshape(image.shape[-1] // kernel.shape[-1], -1)[:, :_FILTERS]
+            chosen = by_group[: _FILTERS // by_group.shape[1]]
+            filters, channels = single(kernel[chosen]), image[..., : len(chosen) * kernel.shape[-1]]
+            for outline in _geometries(image, result, kernel.shape[1:-1]):
+                for geometry in (replace(outline, fill=fill) for fill in _FILLS):
+                    predicted = _convolve(geometry.patches(channels, positions), filters) + bias[chosen]
+                    residual = _misfit_up_to_relu(predicted, recorded[:, chosen])
+                    yield Sliding(geometry, residual, name, kernel)
+                    if residual > _WRONG_THROUGHOUT or outline.upsampling > 1:
+                        break
+
+
+def _convolve(patches: np.ndarray, filters: np.ndarray) -> np.ndarray:
+    """Patches times (groups, filters, *size, inputs), as (positions, groups, filters)."""
+    groups, count, *_, inputs = filters.shape
+    grouped = np.where(np.isnan(patches), 0, patches).reshape(len(patches), -1, groups, inputs).transpose(2, 0, 1, 3)
+    products = grouped.reshape(groups, len(patches), -1) @ filters.reshape(groups, count, -1).swapaxes(1, 2)
+    return products.swapaxes(0, 1)
 
 
 def fit_pool(x: np.ndarray, y: np.ndarray, tolerance: float) -> Sliding | None:
@@ -104,7 +112,7 @@ def fit_pool(x: np.ndarray, y: np.ndarray, tolerance: float) -> Sliding | None:
         for image, result in _images(x, y, rank):
             positions, recorded = _sample(result)
             for size in _POOL_SIZES if image.shape[-1] == result.shape[-1] and image.size >= result.size else ():
-                for geometry in _geometries(image, result, (size,) * rank, "zeros", dilations=(1,)):
+                for geometry in _geometries(image, result, (size,) * rank, dilations=(1,)):
                     patches = geometry.patches(image, positions)
                     with np.errstate(all="ignore"):
                         misfits = {name: _misfit_up_to_relu(pool(patches), recorded) for name, pool in _POOLS.items()}
@@ -158,22 +166,25 @@ def _kernels(stored: np.ndarray, image: np.ndarray, result: np.ndarray) -> Itera
 
 
 def _geometries(
-    image: np.ndarray, result: np.ndarray, size: Shape, fill: str, dilations: Shape = _DILATIONS
+    image: np.ndarray, result: np.ndarray, size: Shape, dilations: Shape = _DILATIONS
 ) -> Iterator[Geometry]:
     """The usual geometries that lead from one spatial shape to the other."""
     lengths, wanted, taps = np.array(image.shape[1:-1]), np.array(result.shape[1:-1]), np.array(size)
-    upsamplings = range(1, min(int((wanted // lengths).min()) + 2, _LARGEST_STRIDE) + 1) if fill == "zeros" else [1]
+    growth = float((wanted / lengths).min())
+    upsamplings = range(1, min(int(growth) + 2, _LARGEST_STRIDE) + 1) if growth > 1.2 else [1]
     for upsampling, dilation in product(upsamplings, dilations if taps.max() > 1 else [1]):
         reach, spread = dilation * (taps - 1), (lengths - 1) * upsampling + 1
         for stride in _strides(spread, wanted, reach) if upsampling == 1 else [np.ones_like(wanted)]:
             total = (wanted - 1) * stride + reach + 1 - spread
-            if (total <= -stride).any() or (total >= 2 * reach + upsampling + 2).any():
+            if (total <= -stride).any() or (
+                total >= (2 * reach if dilation == 1 else reach + 1) + upsampling + 2
+            ).any():
                 continue
             total = total.clip(0)
             starts = (reach // 2, (total + 1) // 2, total // 2, 0 * total, total, reach, (reach + 1) // 2)
             for before in dict.fromkeys(tuple(start.tolist()) for start in starts):
                 after = tuple((total - before).clip(0).tolist())
-                yield Geometry(size, tuple(stride.tolist()), dilation, before, after, upsampling, fill)
+                yield Geometry(size, tuple(stride.tolist()), dilation, before, after, upsampling)
 
 
 def _strides(lengths: np.ndarray, wanted: np.ndarray, reach: np.ndarray) -> Iterator[np.ndarray]:

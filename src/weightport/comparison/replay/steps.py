@@ -84,8 +84,10 @@ class Step:
 
     def _residual(self, form: Form) -> float:
         table, rows = form.table, self.rows(form.table)
-        with np.errstate(all="ignore"):
+        try:
             predicted = form.predict(self, rows)
+        except ValueError:  # The guess combines arrays whose shapes do not go together.
+            return np.inf
         if self.observed is None:
             return misfit(predicted, self.remember((table, "output"), lambda: table.of(self.output)[rows]))
         following, outcome = self.observed
