@@ -92,12 +92,13 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{', '.join([f'*a{i}']
     ("text", "message"),
     [
         ('{"a": 1, "a": 2}', "'a' appears twice"),
+        ("\n", "is empty"),
         ("- 1\n- 2\n", "holds a list"),
         ("a: &a [*a]\n", "holds itself"),
         ("a: " + "[" * 600, "not valid YAML"),
         (ALIASES, "over 200,000 values"),
     ],
-    ids=["duplicate", "list", "cycle", "deep", "aliases"],
+    ids=["duplicate", "empty", "list", "cycle", "deep", "aliases"],
 )
 def test_what_is_no_config_is_refused(tmp_path, text, message):
     with pytest.raises(wp.ConfigError, match=message):

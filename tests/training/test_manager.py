@@ -136,11 +136,12 @@ def test_what_would_need_pickling_is_refused_by_name(manager, background):
 
 def test_every_mismatch_names_its_path(manager):
     ones = np.ones(2, np.float32)
-    manager.save(1, {"shape": ones, "dtype": ones, "array": ones, "text": "a", "old": {"w": ones, "n": 1}})
+    manager.save(1, {"shape": ones, "dtype": ones, "array": ones, "text": "a", "old": {"w": ones, "n": 1}, "e": 1})
     like = {"shape": ones[:1], "dtype": np.ones(2, np.float16), "array": None, "text": ones, "new": [ones, 0]}
     with pytest.raises(wp.LoadError, match="checkpoint_1 does not fit") as error:
-        manager.restore(like=like)
+        manager.restore(like=like | {"e": ()})
     for part in (
+        "int, but the template has an empty tuple:\n  e",
         "shape [2], but the template has [1]:\n  shape",
         "float32, but the template has float16 (cast=True converts):\n  dtype",
         "an array, but the template has None:\n  array",

@@ -85,9 +85,11 @@ def key_text(key: Any) -> str:
 
 
 def parse_config(text: str, suffix: str, where: str) -> dict[Any, Any]:
+    if not text.strip():
+        raise ConfigError(f"{where} is empty. Write or copy it again.")
     syntax = _syntax(text, SYNTAX_OF_SUFFIX.get(suffix.lower()))
     try:
-        config = _PARSERS[syntax](text) if text.strip() else {}
+        config = _PARSERS[syntax](text)
     except (ValueError, TypeError, RecursionError) as error:
         raise ConfigError(f"{where} is not valid {syntax}: {_with_line(error, text)}.") from error
     if not isinstance(config, dict):
@@ -180,7 +182,7 @@ def _write_yaml(config: dict[Any, Any]) -> str:
 def _write_toml(config: dict[str, Any]) -> str:
     import tomli_w
 
-    return tomli_w.dumps(config)
+    return tomli_w.dumps(config) or "# Nothing is set.\n"
 
 
 _WRITERS: dict[str, Callable[[Any], str]] = {"JSON": _write_json, "YAML": _write_yaml, "TOML": _write_toml}

@@ -142,6 +142,8 @@ class _Matcher:
             return type(like)(value)
         elif is_empty and _is_empty(value):
             return _ABSENT  # Such as optax's EmptyState, whose class only the template knows.
+        elif is_empty and type(like) not in (list, dict):
+            self._fault(f"saved as {type(value).__name__}, but the template has an empty {type(like).__name__}", name)
         return value
 
     def _grown(self, name: str) -> Any:
