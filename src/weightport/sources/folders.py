@@ -16,10 +16,11 @@ _WEIGHT_FILES = (
     r".*\.bin\.index(\.\w+)?\.json",
     r".*\.safetensors",
     rf"{_MAIN}\.bin",
-    r"(?!(training_args|optimizer|scheduler|scaler|rng_state\w*)\.).*\.(bin|pt|pth|ckpt)",
+    r"(?!(training_args|optimizer|scheduler|scaler|rng_state\w*)\.).*\.(bin|pt|pth|ckpt|pth\.tar)",
 )
-_OTHER_FILES = r".*\.(npz|npy|eqx|msgpack|gguf|onnx|keras|h5|hdf5|bpk|mpk|mpk\.gz|nc|weights\.json)"
+_OTHER_FILES = r".*\.(npz|npy|eqx|msgpack|gguf|onnx|keras|h5|hdf5|bpk|mpk|mpk\.gz|nc|pkl|weights\.json)"
 _STEP = r"checkpoint[-_](\d+(?:\.\d+)?(?:e[+-]?\d+)?)(\.(safetensors|bin|pt|pth|ckpt|npz|msgpack))?"
+_TEMPORARY = re.compile(r"^\.|^checkpoint.*[._-]tmp\b", re.IGNORECASE)
 _SHARD = r"(.*)-(\d{1,9})-of-(\d{1,9})(\.\w+)"
 
 
@@ -49,7 +50,7 @@ def describe(names: Sequence[str]) -> str:
 
 
 def _matching(pattern: str, names: Sequence[str]) -> list[str]:
-    return [name for name in names if not name.startswith(".") and re.fullmatch(pattern, name, re.IGNORECASE)]
+    return [name for name in names if re.fullmatch(pattern, name, re.IGNORECASE) and not _TEMPORARY.search(name)]
 
 
 def _settle(candidates: list[str], folder: str) -> list[str]:

@@ -20,6 +20,8 @@ _IMPOSTORS = {
     rb"\0+\Z": "starts with nothing but zeros, as an unfinished download does. Download it again.",
     rb"\x1f\x8b|\x28\xb5\x2f\xfd|BZh|\xfd7zXZ|7z\xbc\xaf|(?s:.{257})ustar": "is a compressed file or an archive. "
     "Unpack it first.",
+    rb"PK\x03\x04": "is a zip file, but not from torch.save, NumPy or Keras. Unpack it; or, if torch.export made it, "
+    "save the program's state_dict instead.",
     rb"(?s:.{1,8})\Z": "is truncated: it is too short to be a checkpoint. Download or copy it again.",
 }
 

@@ -152,7 +152,7 @@ class Tensor:
         """The same elements in row-major order under another shape; one size may be -1."""
         sizes = (shape, *more) if isinstance(shape, int | np.integer) else tuple(shape)
         if sizes.count(-1) == 1 and prod(sizes):
-            known = abs(prod(sizes))
+            known = prod(size for size in sizes if size != -1)
             sizes = tuple(self.size // known if size == -1 else size for size in sizes)
         if prod(sizes) != self.size or min(sizes, default=0) < 0:
             raise ValueError(f"Cannot reshape {list(self.shape)} to {list(sizes)}.")
