@@ -78,5 +78,5 @@ def _is_same_output(link: Link, noise: Noise) -> bool:
     if window := layout.window:
         is_one_row = window.stop - window.start == 1 and window.axis < len(layout.source) - 1
         is_padded = link.covers_reference and window.start == 0 and window.axis == len(layout.source) - 1
-        return window.groups == 1 and (is_one_row or is_padded)
+        return window.groups == 1 and not window.merges_earlier_axes and (is_one_row or is_padded)
     return not link.is_scrambled

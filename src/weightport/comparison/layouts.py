@@ -37,6 +37,7 @@ class Window:
     start: int
     stop: int
     groups: int = 1
+    merges_earlier_axes: bool = False
 
     def apply(self, array: np.ndarray) -> np.ndarray:
         return array.reshape(self._grouped(array.shape))[:, self.start : self.stop]
@@ -49,6 +50,8 @@ class Window:
 
     def _grouped(self, shape: Shape) -> Shape:
         before, after = math.prod(shape[: self.axis]), math.prod(shape[self.axis + 1 :])
+        if self.merges_earlier_axes:
+            return 1, before * shape[self.axis], after
         return before * self.groups, shape[self.axis] // self.groups, after
 
 
@@ -172,6 +175,9 @@ def _parts(shape: Shape, size: int) -> Iterator[tuple[Window | None, Shape]]:
         if not left_over:
             for window in windows(shape[axis], width, grouped=axis == len(shape) - 1, axis=axis):
                 yield window, (*shape[:axis], width, *shape[axis + 1 :])
+    if len(shape) > 2 and size == shape[-1]:
+        # One vector, which the other side has repeated for every example and token.
+        yield Window(len(shape) - 2, 0, 1, merges_earlier_axes=True), shape[-1:]
 
 
 @lru_cache(maxsize=1024)

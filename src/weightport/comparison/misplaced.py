@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from weightport.comparison.numerics import is_float
 from weightport.comparison.pairing import Pairing
 from weightport.comparison.runs import Run
 from weightport.tracing import Call, Weight
@@ -25,14 +26,23 @@ def find_misplaced(pairing: Pairing, module: Call | None, fallback: Call | None)
     port, theirs, ours = pairing.port, pairing.reference_weights, pairing.port_weights
     # A module that is no layer may have been handed a weight of one around it, such as a table of position biases.
     lenders = [] if module in port.layers else list(port.lineage(module))[1:]
-    own, lent = port.weights(module), [weight for call in lenders for weight in port.weights(call)]
+    lent = [weight for call in lenders for weight in port.weights(call) if not ours.twins(weight, theirs)]
+    own = port.weights(module) + [
+        weight for child in port.trace.children(module) for weight in _doubtful(pairing, child)
+    ]
     if module is None or not (own or lent):
         return Misplaced([], [])
     places = pairing.counterparts[module] or ([fallback] if fallback else [])
-    due, held = _weights_under(pairing.reference, places), _weights_under(port, [module]) + lent
+    due, held = _weights_under(pairing.reference, places), _weights_under(port, [module])
+    held += [weight for call in lenders for weight in port.weights(call)]
     strays = [weight for weight in own if not ours.is_within(weight, theirs, due)]
-    strays += [weight for weight in lent if not ours.twins(weight, theirs)]
-    return Misplaced(strays, [weight for weight in due if not theirs.is_within(weight, ours, held)])
+    return Misplaced(strays + lent, [weight for weight in due if not theirs.is_within(weight, ours, held)])
+
+
+def _doubtful(pairing: Pairing, child: Call) -> list[Weight]:
+    """The weights of a table that a child looks up, since its indices often say nothing of which table is meant."""
+    is_lookup = child in pairing.port.layers and not any(is_float(use.array) for use in pairing.port.inputs(child))
+    return pairing.port.weights(child) if is_lookup else []
 
 
 def _weights_under(run: Run, calls: list[Call]) -> list[Weight]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import chain
 
 from weightport.comparison.links import Link, Lookalikes, closest
-from weightport.comparison.numerics import RELATED, SINGLE, is_float
+from weightport.comparison.numerics import RELATED, SINGLE, is_float, is_mask
 from weightport.comparison.runs import Run, Use
 from weightport.comparison.tallies import Tally
 from weightport.comparison.twins import take_stock
@@ -18,6 +18,8 @@ from weightport.tracing import Call
 _CROWD = 8
 # One link displaces another from an array when its error is this many times smaller.
 _CLEARLY = 3
+# A port runs in half precision if this share of its activations does. With fewer, it has lost precision in places.
+_MOST = 0.55
 
 
 class Pairing:
@@ -25,7 +27,8 @@ class Pairing:
 
     def __init__(self, reference: Run, port: Run) -> None:
         self.reference, self.port = reference, port
-        self.spacing = max(reference.spacing, port.spacing)
+        self.reference_spacing = reference.spacing()
+        self.spacing = max(self.reference_spacing, port.spacing(_MOST))
         self.reference_weights, self.port_weights = take_stock(reference, port)
         self._has_weights = bool(reference.stored and port.stored)
         self._by_weights = self._pair_by_weights()
@@ -45,7 +48,7 @@ class Pairing:
     def expected(self, use: Use) -> list[Link]:
         """What the array should equal in this place, going by the counterparts of the call that it enters or leaves."""
         counterparts = self.counterparts.get(use.call, []) if use.call else []
-        found = (closest(use, self.reference.beside(use, counterpart)) for counterpart in counterparts)
+        found = (closest(use, self._candidates(use, counterpart)) for counterpart in counterparts)
         links = [link for link in found if link]
         is_fused = sum(link.reference.array.size for link in links) <= use.array.size
         return links if is_fused else [min(links, key=lambda link: link.estimate)]
@@ -63,6 +66,12 @@ class Pairing:
     def is_firm(self, use: Use) -> bool:
         """Whether the array comes from a layer whose counterpart does the same job, and so has to match."""
         return use.is_output and use.call in self.port.layers and bool(self.counterparts[use.call])
+
+    def _candidates(self, use: Use, counterpart: Call) -> list[Use]:
+        """The counterpart's arrays on the same side. If none is like `use`, the first is taken: one of its size that
+        the port has nowhere else."""
+        arrays = self.reference.beside(use, counterpart)
+        return sorted(arrays, key=lambda other: (other.array.size != use.array.size, bool(self.claims(other))))
 
     def _pair_by_weights(self) -> dict[Call, list[Call]]:
         theirs, ours = self.reference_weights, self.port_weights
@@ -209,9 +218,8 @@ class Pairing:
         if alike:
             return alike
         uses = sorted(self.port.uses(value)[:_CROWD], key=lambda use: use.call not in self.port.layers)
-        for use in uses if is_float(value.array) else ():
-            is_main = use.call and (use.is_output or use is self.port.inputs(use.call)[0])
-            for link in self.expected(use) if is_main else ():
+        for use in uses if is_float(value.array) and not is_mask(value.array) else ():
+            for link in self.expected(use):
                 if link.is_whole and not self.is_displaced(link):
                     return [Link(value, link.reference, link.alignment)]
         return []

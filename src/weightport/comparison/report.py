@@ -87,7 +87,7 @@ def _divergence(search: Search, verdict: Verdict) -> Divergence:
         error=link.error,
         largest_difference=float(np.abs(np.subtract(*overlaid)).max()) if overlaid else None,
         input_error=_input_error(search, module) if module else None,
-        tolerance=search.tolerance(link),
+        tolerance=search.ledger.tolerance(link),
     )
 
 
@@ -113,7 +113,7 @@ def _module_results(search: Search) -> Iterator[ModuleResult]:
         worst = max(links, key=lambda link: link.error, default=None)
         status: Status = "not compared"
         if worst:
-            status = "agrees" if worst.error <= search.tolerance(worst) else "differs"
+            status = "agrees" if search.ledger.holds(worst) else "differs"
         if verdict and call is verdict.module:
             status, worst = "first", verdict.link
         yield ModuleResult(
@@ -126,7 +126,7 @@ def _module_results(search: Search) -> Iterator[ModuleResult]:
             layout=worst.layout.describe() if worst and worst.layout else "",
             input_error=_input_error(search, call),
             error=worst.error if worst else None,
-            tolerance=search.tolerance(worst) if worst else None,
+            tolerance=search.ledger.tolerance(worst) if worst else None,
         )
 
 
@@ -134,7 +134,7 @@ def _compared(search: Search, use: Use) -> list[Link]:
     """An array's links, without those that the search set aside as another quantity than the reference's."""
     verdict = search.verdict
     is_before_fault = verdict is None or search.port.origin(use).time < search.port.origin(verdict.link.port).time
-    return [link for link in search.pairing.links(use) if not (is_before_fault and link in search.unexplained)]
+    return [link for link in search.pairing.links(use) if not (is_before_fault and link in search.ledger.unexplained)]
 
 
 def _input_error(search: Search, call: Call) -> float | None:

@@ -141,10 +141,9 @@ class Run:
     def weight_dtype(self) -> np.dtype[Any]:
         return _coarsest_common([tensor.dtype for tensor in self.stored.values()])
 
-    @cached_property
-    def spacing(self) -> float:
-        """The relative size of a rounding step in this run."""
-        activations = _coarsest_common([use.array.dtype for use in self.values if is_float(use.array)])
+    def spacing(self, share: float = _WIDELY_USED) -> float:
+        """The relative size of a rounding step, going by the dtypes of at least that share of the activations."""
+        activations = _coarsest_common([use.array.dtype for use in self.values if is_float(use.array)], share)
         return max(spacing(activations), spacing(self.weight_dtype))
 
     def _boundaries(self) -> Iterator[tuple[Call | None, bool]]:
@@ -185,6 +184,6 @@ class Run:
         return relatives
 
 
-def _coarsest_common(dtypes: list[np.dtype[Any]]) -> np.dtype[Any]:
-    common = [dtype for dtype, count in Counter(dtypes).items() if count >= _WIDELY_USED * len(dtypes)]
+def _coarsest_common(dtypes: list[np.dtype[Any]], share: float = _WIDELY_USED) -> np.dtype[Any]:
+    common = [dtype for dtype, count in Counter(dtypes).items() if count >= share * len(dtypes)]
     return max((dtype for dtype in common if spacing(dtype) > SINGLE), key=spacing, default=np.dtype(np.float32))

@@ -202,8 +202,13 @@ class Scene:
 
     def only_passes_noise_on(self) -> bool:
         """Whether the reference's computation gives the port's output too, so that the error came in with the input."""
-        forms = (self.norm or self.activation or self.attention,)
-        return any(form and self.port.residual(form) <= min(self.link.error, 1) / 4 for form in forms)
+        if self.found is None or self.link.error > self.precision.ceiling:
+            return False
+        if form := self.norm or self.activation or self.attention:
+            return self.port.residual(form) <= self.link.error / 4
+        if not self.linear or self.hidden_layer:
+            return False
+        return relative_error(self.linear.of(self.port.sources[0]), self.found) <= self.link.error / 4
 
     @cached_property
     def linear(self) -> Linear | None:
@@ -244,7 +249,7 @@ class Scene:
 
     @cached_property
     def _reference_precision(self) -> Precision:
-        return Precision.of(self.pairing.reference.spacing)
+        return Precision.of(self.pairing.reference_spacing)
 
     @property
     def _exact(self) -> float:

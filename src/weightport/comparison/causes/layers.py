@@ -25,7 +25,7 @@ _TRANSPOSED = (
 
 
 def matrix_layout(scene: Scene) -> Finding | None:
-    if not (fits := linears(scene)):
+    if not (fits := _linears(scene)):
         return None
     ours, theirs = fits
     if all(_holds(ours.matrix, other.matrix, scene) for other in theirs):
@@ -112,20 +112,8 @@ def geometry(scene: Scene) -> Finding | None:
     return None
 
 
-def applies_same_matrix(scene: Scene) -> bool:
-    """Whether a linear layer does just what its counterparts do, so that any error came in with its input."""
-    if scene.misplaced or not (fits := linears(scene)):
-        return False
-    ours, theirs = fits
-    is_plain = not ours.activated and all(
-        not other.activated and (other.bias is None) == (ours.bias is None) for other in theirs
-    )
-    is_faithful = max(fit.residual for fit in (ours, *theirs)) <= scene.link.error / 4
-    return is_plain and is_faithful and all(_holds(ours.matrix, other.matrix, scene) for other in theirs)
-
-
 @lru_cache(maxsize=1)
-def linears(scene: Scene) -> tuple[Linear, list[Linear]] | None:
+def _linears(scene: Scene) -> tuple[Linear, list[Linear]] | None:
     """The port's linear layer and its counterparts, if that is what they are and their inputs agree."""
     pairing, module = scene.pairing, scene.module
     if not module or not pairing.is_firm(scene.link.port) or not (inputs := pairing.port.inputs(module)):

@@ -12,6 +12,7 @@ from weightport.comparison.numerics import HALF_PRECISIONS, SINGLE, is_float, re
 from weightport.comparison.scene import Scene
 from weightport.comparison.tallies import Tally, tallies_of_parts
 from weightport.core.dtypes import dtype_of
+from weightport.tracing import Call
 
 _FEWEST = 8  # Fewer values than this may all be round by chance.
 
@@ -30,8 +31,19 @@ def rounded_result(scene: Scene) -> Finding | None:
     array = scene.link.port.array
     for dtype in _suspected(scene) if array.size >= _FEWEST else ():
         if np.array_equal(rounded(array, dtype), single(array)):
-            return Finding("precision", f"Lower precision: the port rounds this result to {dtype}. Keep it in float32.")
+            text = f"Lower precision: the port rounds this result to {dtype}. Keep it in float32."
+            return Finding("precision", text, module=_outermost_in(scene, dtype))
     return None
+
+
+def _outermost_in(scene: Scene, dtype: str) -> Call | None:
+    """The largest module around the step whose calls all give results of that dtype."""
+    port, found = scene.pairing.port, None
+    for call in port.lineage(scene.module):
+        if any(use.array.dtype.name != dtype for inner in port.subtree(call) for use in port.outputs(inner)):
+            break
+        found = call
+    return found
 
 
 def rounded_inside(scene: Scene) -> Finding | None:

@@ -13,7 +13,7 @@ from weightport.comparison.layouts import Alignment, squeezed
 from weightport.comparison.links import overlay
 from weightport.comparison.numerics import RELATED, double, relative_error, single
 from weightport.comparison.scene import Scene
-from weightport.tracing import Weight
+from weightport.tracing import Call, Weight
 
 RESHAPED = (
     "The weight is wrongly reshaped: {} has the right values in the wrong places. "
@@ -70,9 +70,14 @@ def reshaped_for_transposed(scene: Scene) -> Finding | None:
 
 
 def blame_weight(scene: Scene, weight: Weight, kind: str, text: str) -> Finding:
-    port = scene.pairing.port
-    owner = next(call for call in port.lineage(scene.module) if weight in port.weights(call))
-    return Finding(kind, text, fault="weights", module=owner)
+    return Finding(kind, text, fault="weights", module=_nearest(scene, scene.pairing.port_weights.owners[weight]))
+
+
+def _nearest(scene: Scene, owners: list[Call]) -> Call:
+    """Of the calls that use a weight, the last to begin before the step."""
+    port, time = scene.pairing.port, scene.link.port.time
+    begun = [call for call in owners if all(use.time <= time for use in port.inputs(call))]
+    return (begun or owners[:1])[-1]
 
 
 def altered(scene: Scene) -> Finding | None:
@@ -112,7 +117,8 @@ def mismatches(scene: Scene) -> Iterator[tuple[Weight, Weight]]:
         shape = scene.pairing.port.shape(stray)
         same_size = [due for due in missing if theirs.tallies[due].size == ours.tallies[stray].size]
         fused = [due for due in missing if _may_be_fused(shape, scene.pairing.reference.shape(due))]
-        yield from ((stray, due) for due in same_size or fused)
+        is_own = stray in scene.pairing.port.weights(scene.module)
+        yield from ((stray, due) for due in same_size or (fused if is_own else []))
 
 
 def _may_be_fused(first: tuple[int, ...], second: tuple[int, ...]) -> bool:

@@ -1,0 +1,30 @@
+"""The suite of ports across frameworks, at its tiny size. benchmarks/faults.py runs it with pretrained weights."""
+
+import pytest
+
+import weightport as wp
+from benchmarks.faults import compare_port, inject_faults
+from benchmarks.ports import DEVELOPMENT, HELD_OUT, build
+
+
+def traced(name, **options):
+    case = build(name, **options)
+    return case, wp.trace(case.reference, case.run_reference)
+
+
+@pytest.mark.parametrize("name", [*DEVELOPMENT, *HELD_OUT])
+def test_faults_are_located_and_explained(name):
+    case, reference = traced(name)
+    right = compare_port(case, reference)
+    right.assert_ok()
+    assert right.coverage > 0.8
+    outcomes = list(inject_faults(case, reference, right.output_error))
+    assert [outcome.fault.name for outcome in outcomes if not outcome.is_located or outcome.has_wrong_cause] == []
+    labelled = [outcome for outcome in outcomes if outcome.fault.cause]
+    assert sum(outcome.has_right_cause for outcome in labelled) >= 0.75 * len(labelled)
+
+
+@pytest.mark.parametrize("name", ["llama", "wav2vec2", "whisper"])
+@pytest.mark.parametrize("reference_dtype", ["float32", "bfloat16"])
+def test_bfloat16_ports_with_meaningless_names_pass(name, reference_dtype):
+    compare_port(*traced(name, dtype="bfloat16", reference_dtype=reference_dtype, scrambled=True)).assert_ok()
