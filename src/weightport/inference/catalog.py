@@ -107,16 +107,20 @@ def implausibility(match: Match) -> float:
     source, target = match.sources[0], match.targets[0]
     against = {
         "another kind of layer": 3 * (_family(source) != _family(target) and bool(_family(source) and _family(target))),
-        "a bias for a weight": 2 * (bool(source.home) and not target.is_loose),
+        "a loose vector for a layer": (1 + bool(source.home))
+        * (source.is_loose and source.rank < 2 and not target.is_loose),
         "other companions": 0.7 * len(source.parts.keys() ^ target.parts.keys()) * (not target.is_loose),
-        "another rank": 1.5 * (source.depth != target.depth),
-        "fused": 0.5 * match.is_fused + 2 * (match.special == "sum"),
+        "another rank": 1.5
+        * (max(layer.depth for layer in match.sources) != target.depth)
+        * (1 - 0.7 * target.is_loose),
+        "fused": (0.5 + (target.rank < 2 and not is_bias(source))) * match.is_fused + 2 * (match.special == "sum"),
         "pieces with different inputs": sum(
             len({feed(layer) for layer in side}) - 1 for side in (match.sources, match.targets)
         ),
         "fused along its inputs": 2 * (match.is_fused and match.wiring.axis != source.output_axis),
         "a bias of another size": 3 * any(_differ_in(role, match) for role in target.parts),
         "inputs for outputs": (1 + 1.5 * bool(source.kind and target.kind)) * _is_backwards(match),
+        "vectors for a matrix": 3 * (target.rank > 1 and len(source.shape) < 2),
         "cropped": 4 * bool(match.wiring.window),
     }
     return sum(against.values()) - 1.5 * any(map(_is_usual_fusion, (match.sources, match.targets)))
@@ -140,6 +144,8 @@ def is_bias(layer: Layer) -> bool:
 
 
 def _is_usual_fusion(layers: Sequence[Layer]) -> bool:
+    if len(layers) > 1 and len({words.unnumbered(layer.name) for layer in layers}) == 1:
+        return all(layer.is_loose and len(layer.shape) > 1 for layer in layers)  # Rows of one table.
     return any(len(layers) == len(pieces) and pieces <= words_of(layers) for pieces in _USUAL_FUSIONS)
 
 
@@ -173,9 +179,10 @@ def _bundles(layers: Iterable[Layer]) -> Iterator[Bundle]:
     """Groups of neighbours that have the same parent or the same input, in their given order."""
     families: dict[Hashable, list[Layer]] = {}
     for layer in layers:
-        if layer.lead.is_float and (layer.rank > 1 or layer.is_loose) and "length" not in layer.parts:
-            for key in {words.parent_of((layer.home or layer).name), feed(layer)}:
-                families.setdefault((key, layer.depth), []).append(layer)
+        if layer.lead.is_float and (len(layer.shape) > 1 or layer.is_loose) and "length" not in layer.parts:
+            whole = layer.home or layer
+            for key in [words.parent_of(whole.name), *([] if whole.is_loose else [feed(layer)])]:
+                families.setdefault((key, len(layer.shape)), []).append(layer)
     seen: set[Bundle] = set()
     for family in families.values():
         for start, first in enumerate(family):
@@ -188,9 +195,9 @@ def _bundles(layers: Iterable[Layer]) -> Iterator[Bundle]:
 
 
 def _could_adjoin(first: Layer, second: Layer) -> bool:
-    if len(first.shape) != len(second.shape):
-        return False
-    return first.rank < 2 or first.shape[1:] == second.shape[1:] or first.shape[0] == second.shape[0]
+    if first.rank < 2 or second.rank < 2:
+        return is_bias(first) == is_bias(second) and (first.rank == second.rank or first.shape[-1] == second.shape[-1])
+    return first.shape[1:] == second.shape[1:] or first.shape[0] == second.shape[0]
 
 
 def _axes(source: Layer) -> list[int]:

@@ -36,6 +36,11 @@ class Guess:
     def is_free(self, layer: Layer) -> bool:
         return layer.lead not in self.holders
 
+    def is_in_a_layer(self, source: Layer) -> bool:
+        """Whether it has gone to a layer with a call of its own, for which there is better evidence than for others."""
+        holder = self.holders.get(source.lead)
+        return holder is not None and not holder.first.is_loose
+
     def changed(self, move: Sequence[Match], position: int) -> list[Match]:
         """The matches up to a position, with these in place of those that they contradict.
 
@@ -95,7 +100,8 @@ class Guesser:
         for match in self.catalog.options(target):
             if not reusing or all(map(guess.is_free, match.targets)):
                 taken = not match.wiring.window and not all(map(guess.is_free, match.sources))
-                costs[match] = self._cost(match, anchor, guess) + _REUSE * (taken and reusing)
+                is_theft = target.is_loose and any(map(guess.is_in_a_layer, match.sources))
+                costs[match] = self._cost(match, anchor, guess) + (_REUSE * taken if reusing else 3 * is_theft)
         ranked = sorted(costs, key=costs.__getitem__)
         return [guess.styled(match) for match in (ranked[:1] if reusing else ranked)]
 
@@ -106,18 +112,37 @@ class Guesser:
         source, target = match.sources[0], match.first
         if not _has_turn(target) and (named := self._by_names.get(target)):
             cost -= 1.5 * (named.sources == match.sources)
-        if source.home and not guess.is_free(source.home):
-            cost -= 1  # Its weight went to a layer that has no place for it.
+        if source.home and guess.is_free(source.home):
+            cost += 2  # The rest of its layer is left over.
+        elif source.home:
+            # Its weight went to a layer that has no place for it, so that layer's module probably does.
+            cost += -2 if guess.holders[source.home.lead].first.is_within(target) else 0.5
+        if target.call is None or (target.is_loose and target.call.parent is None):
+            cost += self._depth_between(source, target)
         if target.call is None:
-            return cost + 2 * (source.call is not None)
+            return cost
         if source.call is None:
             return cost + 4
+        if target.is_loose and target.call.parent is None and self._series[1].length(target) > 1:
+            return cost
         if anchor is None or not anchor.sources:
             return cost + 0.5 * math.log2(1 + source.position)
         if target.is_loose and any(source.call is layer.call for layer in anchor.sources):
             return cost
         step = source.position - max(layer.position for layer in anchor.sources)
         return cost + 0.5 * math.log2(1 + abs(step - 0.75))
+
+    def _depth_between(self, source: Layer, target: Layer) -> float:
+        """How far apart the two are among their repeats, for a target that might be used anywhere."""
+        sources, targets = self._series
+        if (sources.length(source) > 1) != (targets.length(target) > 1):
+            return 1.5
+        return (
+            min(
+                abs(sources.index(source) * targets.length(target) // sources.length(source) - targets.index(target)), 1
+            )
+            * 3
+        )
 
     def _anchor(self, target: Layer, guess: Guess) -> Match | None:
         """The match of the layer that runs just before it or, if it has no turn of its own, just after."""

@@ -155,7 +155,7 @@ class _Round:
 
     def _structure(self, match: Match) -> float:
         sizes = self._blocks[match.sources[0]], self._blocks[match.first]
-        return implausibility(match) + 2 * (abs(sizes[0] - sizes[1]) > 0.02 * max(sizes))
+        return implausibility(match) + 2 * (all(sizes) and abs(sizes[0] - sizes[1]) > 0.02 * max(sizes))
 
     def _disorder(self, match: Match) -> float:
         return 1.5 * abs(self._ranks[match.sources[0]] - self._ranks[match.targets[0]]) * (not match.is_fused)
@@ -164,7 +164,8 @@ class _Round:
         """From 0 to 1, the place of each among those that structure does not tell from it."""
         alike: dict[Hashable, list[Layer]] = {}
         for layer in layers:
-            alike.setdefault((layer.size, layer.rank, layer.is_loose, self._blocks[layer]), []).append(layer)
+            block = self._blocks[layer] if len(self._members[layer]) > 1 else 0
+            alike.setdefault((layer.size, layer.rank, layer.is_loose, block), []).append(layer)
         return {layer: (place + 0.5) / len(group) for group in alike.values() for place, layer in enumerate(group)}
 
     def _repeated(self, first: Match, rivals: Sequence[Match]) -> Iterator[Choice]:

@@ -109,8 +109,8 @@ def _from_runs(source: Side, target: Side, hints: Hints, reference: Trace, bench
     own_names = {name: target.ties.get(name, name) for name in target.tensors}
     usages = Usage(reference, names, bench.source_values), Usage(survey, own_names, bench.own_values)
     ours, theirs = (usage.sliced(parts) for usage, parts in zip(usages, _parts(source, target, hints), strict=True))
-    sources = usages[0].layers(unstacked(ours, theirs), each_use=True)
-    targets = usages[1].layers(unstacked(theirs, ours), each_use=False)
+    sources = usages[0].source_layers(unstacked(ours, theirs))
+    targets = usages[1].target_layers(unstacked(theirs, ours))
 
     trials = Trials(bench, Guesser(sources, targets, _by_names(sources, targets)), marks_of(survey, targets), reference)
     findings = Judge(trials, Search(trials, Sizes.seen_in(reference, survey)).solve()).findings()
@@ -127,7 +127,7 @@ def _from_runs(source: Side, target: Side, hints: Hints, reference: Trace, bench
 
 
 def _by_names(sources: Sequence[Layer], targets: Sequence[Layer]) -> dict[Layer, Match]:
-    if not any(layer.is_loose or layer.call is None for layer in targets):
+    if not any(layer.is_loose for layer in targets):
         return {}
     return {layer: choice.match for choice in headers.choose(sources, targets) for layer in choice.match.targets}
 

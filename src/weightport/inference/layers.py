@@ -102,6 +102,11 @@ class Layer:
             if role in ("bias", "mean", "variance")
         }
 
+    def is_within(self, other: Layer) -> bool:
+        """Whether it is used by the other's call or directly beneath it."""
+        owner = other.call.index if other.call else None
+        return self.call is not None and owner in (self.call.index, self.call.parent)
+
     def __repr__(self) -> str:
         return f"Layer({self.name}, {list(self.shape)})"
 
@@ -139,6 +144,7 @@ def numbered(layers: Iterable[Layer]) -> list[Layer]:
 def unstacked(parts: Sequence[Part], others: Sequence[Part]) -> list[Part]:
     """Cut into slices the tensors that hold, along their first axis, what the other side keeps in numbered layers."""
     depths, sizes = _repeat_counts(others), {prod(other.shape) for other in others}
+    matrices = {tuple(sorted(other.shape)) for other in others if len(other.shape) > 1}
     beneath: dict[str, list[Part]] = {}
     for part in parts:
         for prefix in _prefixes(part):
@@ -152,7 +158,8 @@ def unstacked(parts: Sequence[Part], others: Sequence[Part]) -> list[Part]:
                 (count,) for count in cut.values()
             }  # The run has shown that their neighbours are stacks.
         largest = max((member.shape for member in whole), key=prod)
-        return len(leading) == 1 and len(largest) > 2 and largest[0] in depths and prod(largest) not in sizes
+        has_twin = prod(largest) in sizes or any(tuple(sorted(member.shape)) in matrices for member in whole)
+        return len(leading) == 1 and len(largest) > 2 and largest[0] in depths and not has_twin
 
     stacks = {prefix for prefix, members in beneath.items() if is_stack(members)}
     result = []

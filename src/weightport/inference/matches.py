@@ -89,18 +89,22 @@ class Match:
         return replace(self, wiring=replace(self.wiring, **changes))  # type: ignore[arg-type]
 
     @cached_property
+    def matrices(self) -> list[Shape]:
+        """The shapes in which its sources are wired. A single row joins a table as a row."""
+        depth = max(source.depth for source in self.sources)
+        return [as_matrix(source, self.wiring.axis, depth) for source in self.sources]
+
+    @cached_property
     def widths(self) -> tuple[int, ...]:
         """Of its pieces."""
-        return self.wiring.cut or tuple(
-            as_matrix(source, self.wiring.axis)[self.wiring.axis] for source in self.sources
-        )
+        return self.wiring.cut or tuple(matrix[self.wiring.axis] for matrix in self.matrices)
 
     @cached_property
     def links(self) -> tuple[Link, ...]:
         targets = tuple(target.lead for target in self.targets)
         if self.special:
-            ops: list[Op] = [{"init": {"kind": "zeros", "shape": list(targets[0].shape)}}]
-            by_kind = {"zeros": ops, "leave": [], "sum": ["sum", *_reshape(self.sources, targets[0])]}
+            summed = ["sum", *_reshape(self.sources, targets[0])]
+            by_kind: dict[Special, list[Op]] = {"zeros": zeros(targets[0].shape), "leave": [], "sum": summed}
             return (Link(tuple(source.lead for source in self.sources), targets, by_kind[self.special]),)
         return (self._weight_link(targets), *self._companion_links())
 
@@ -120,7 +124,7 @@ class Match:
         wiring, source = self.wiring, self.sources[0] if self.sources else None
         if source is None or (wiring.is_plain and not self.is_fused) or self.special:
             return [source.shape] if source else []
-        matrices = {resized(as_matrix(layer, wiring.axis), wiring.axis, 0) for layer in self.sources}
+        matrices = {resized(matrix, wiring.axis, 0) for matrix in self.matrices}
         if wiring.window:
             widths: Sequence[int] = [wiring.window[1] - wiring.window[0]]
         else:
@@ -130,7 +134,7 @@ class Match:
 
     def _divides(self) -> bool:
         wiring = self.wiring
-        whole = as_matrix(self.sources[0], wiring.axis)[wiring.axis]
+        whole = self.matrices[0][wiring.axis]
         head = prod(wiring.pairs or ())
         return (
             sum(wiring.cut) in (0, whole)
@@ -145,7 +149,7 @@ class Match:
         if "length" in source.parts and not self._keeps_weight_norm:
             sources, ops = (source.parts["length"], *sources), ["weight_norm"]
         if self.is_fused or not self.wiring.is_plain:
-            matrix = as_matrix(source, self.wiring.axis)
+            matrix = self.matrices[0]
             if matrix != source.shape:
                 ops.append({"reshape": list(resized(matrix, self.wiring.axis, -1))})
             ops += self.wiring.ops(len(matrix), self._source_widths, joins=len(targets) == 1)
@@ -184,14 +188,18 @@ class Match:
         return Link(parts, targets, ops + _for_each(reshapes))
 
 
-def as_matrix(layer: Layer, axis: int) -> Shape:
+def as_matrix(layer: Layer, axis: int, depth: int = 0) -> Shape:
     """The shape in which a weight is wired along its first or last axis: axes for heads are merged into that one."""
-    shape = layer.shape or (1,)
-    if layer.depth == len(shape):
+    shape, depth = layer.shape or (1,), depth or layer.depth
+    if depth == len(shape):
         return shape
-    if layer.depth == 1:
+    if depth == 1:
         return (layer.size,)
     return (prod(shape[:-1]), shape[-1]) if axis == 0 else (shape[0], prod(shape[1:]))
+
+
+def zeros(shape: Shape) -> list[Op]:
+    return [{"init": {"kind": "zeros", "shape": list(shape)}}]
 
 
 def resized(shape: Shape, axis: int, length: int) -> Shape:

@@ -24,7 +24,7 @@ _GROSS = 0.15
 _MOST_SUSPECTS = 8
 _MOST_RIVALS = 6
 _MOST_LAYOUTS = 24
-_MOST_TRIALS = 500
+_MOST_TRIALS = 300
 
 
 @dataclass(frozen=True)
@@ -107,16 +107,15 @@ class Repair:
         own = self._mark.layers
         if self._mark.side == "output" and self._is_good(own[0], "input"):
             return [layer for layer in (*own, *own[0].singles.values()) if layer in self._guess.of]
-        suspects: dict[str, Layer] = {}
+        firsts: dict[str, Layer] = {}
         for layer in self._by_nearness():
             is_sure = self._is_good(layer, "output") and not self._is_ambiguous(self._guess.of[layer])
-            if (
-                not is_sure
-                and (self._has_run(layer) or self._error(self._best) > _GROSS)
-                and len(suspects) < _MOST_SUSPECTS * (1 + layer.is_loose)
-            ):
-                suspects.setdefault(layer.series, layer)
-        return [layer for series, layer in suspects.items() if series not in self._fault.cleared]
+            if not is_sure and (self._has_run(layer) or self._error(self._best) > _GROSS):
+                firsts.setdefault(layer.series, layer)
+        whole = [layer for layer in firsts.values() if not layer.is_loose][:_MOST_SUSPECTS]
+        loose = [layer for layer in firsts.values() if layer.is_loose][: 2 * _MOST_SUSPECTS]
+        suspects = sorted((*whole, *loose), key=lambda layer: (not self._has_run(layer), layer.rank < 2))
+        return [layer for layer in suspects if layer.series not in self._fault.cleared]
 
     def _by_nearness(self) -> list[Layer]:
         """The layers that have begun to run, the latest first."""
@@ -127,7 +126,7 @@ class Repair:
             # A loose tensor may have been used at any time since its module began. The mark's own layer has not run.
             return now - ended if ended <= now else 1.5 if layer.is_loose else _LOOKBACK / 2
 
-        layers = [layer for layer in self._guess.of if layer.call and (begun is None or layer.call.index < begun)]
+        layers = [layer for layer in self._guess.of if not (layer.call and begun) or layer.call.index < begun]
         return sorted(layers, key=lambda layer: (age(layer), layer.position))
 
     def _is_ambiguous(self, match: Match) -> bool:
@@ -160,8 +159,9 @@ class Repair:
             reads_same = feeds is None or all(source.is_loose or feed(source) in feeds for source in match.sources)
             return reads_same and not is_own and all(map(is_available, (*match.sources, *match.targets)))
 
+        count = _MOST_RIVALS * (2 if layer.is_loose and layer.rank > 1 else 1)
         ranked = self._trials.guesser.ranked(layer, guess)
-        yield from islice((match for match in ranked if match.sources and is_possible(match)), _MOST_RIVALS)
+        yield from islice((match for match in ranked if match.sources and is_possible(match)), count)
         yield from (match for match in ranked if not match.sources and layer.is_loose)
 
     def _rare(self, suspects: Sequence[Layer]) -> Iterator[Move]:

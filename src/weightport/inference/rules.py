@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from weightport.core.names import fold
 from weightport.inference import numbering
 from weightport.inference.arrangements import Op
 from weightport.inference.numbering import Row, Term
+from weightport.recipes.patterns import escape
 from weightport.tracing.traces import Weight
 
 Action = Literal["from", "read", "drop", "leave", "make"]
@@ -80,11 +83,10 @@ class Rule:
 
 
 class Folder:
-    def __init__(self, source_names: Collection[str], target_names: Collection[str]) -> None:
-        self._rows: dict[tuple[bool, tuple[str, ...]], list[Row]] = {}
-        for is_source, names in ((True, source_names), (False, target_names)):
-            for name in names:
-                self._rows.setdefault((is_source, numbering.outline(name)), []).append(numbering.numbers(name))
+    def __init__(self, source_names: Iterable[str]) -> None:
+        self._rows: dict[tuple[str, ...], list[Row]] = {}
+        for name in source_names:
+            self._rows.setdefault(numbering.outline(name), []).append(numbering.numbers(name))
 
     def fold(self, entries: Sequence[Entry]) -> list[Rule]:
         forms: dict[tuple[object, ...], list[Entry]] = {}
@@ -94,6 +96,9 @@ class Folder:
 
     def _rules(self, entries: Sequence[Entry]) -> Iterator[Rule]:
         """One rule, or else the rules for the parts into which some column of numbers divides them best."""
+        if not entries[0].sources:
+            yield from _listed(entries)
+            return
         if rule := self._rule(entries):
             yield rule
             return
@@ -123,7 +128,7 @@ class Folder:
             (own[len(model.sources) :], over[len(unstacked) :]),
         ]
         used = [{term.capture for term in some if term.capture}.union(extra) for side, extra in sides for some in side]
-        if any(found != used[0] for found in used) or (model.action == "make" and used[0]):
+        if any(found != used[0] for found in used):
             return None
         values = [numbering.captures(row, terms) or {} for row in rows]
         when = self._conditions(model, own[0], values)
@@ -146,7 +151,7 @@ class Folder:
         """What keeps a pattern from the other names that it fits; None if bounds cannot."""
         names = sorted({term.capture for term in terms if term.capture})
         wanted = {tuple(found[name] for name in names) for found in values}
-        rows = self._rows[bool(model.sources), numbering.outline(model.weights[0].name)]
+        rows = self._rows[numbering.outline(model.sources[0].name)]
         fitting = (found for row in rows if (found := numbering.captures(row, terms)) is not None)
         matched = {tuple(found[name] for name in names) for found in fitting}
         when = []
@@ -155,11 +160,21 @@ class Folder:
             when += [f"{name} >= {low}"] * any(key[place] < low for key in matched)
             when += [f"{name} <= {high}"] * any(key[place] > high for key in matched)
             matched = {key for key in matched if low <= key[place] <= high}
-        return when if matched == wanted and not (when and model.action == "leave") else None
+        return when if matched == wanted else None
 
 
 class IrregularStackError(Exception):
     """The layers of a stack have no one rule."""
+
+
+def _listed(entries: Sequence[Entry]) -> Iterator[Rule]:
+    """With no source to take numbers from, a rule spells out its targets: `layers.{0..11}.bias`."""
+    if any(weight.index for entry in entries for weight in entry.targets):
+        raise IrregularStackError
+    names = [escape(weight.name) for entry in entries for weight in entry.targets]
+    for label, members in fold(names).items():
+        is_one_range = not re.search(r",[0-9]+\.\.|\.\.[0-9]+,", label)
+        yield Rule(entries, [], [label] if is_one_range else members, entries[0].ops, [], [{}])
 
 
 def _places(side: Sequence[Weight]) -> dict[int, int]:

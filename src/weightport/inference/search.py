@@ -20,6 +20,8 @@ _JUMP = 5
 """A right layer multiplies the error that reaches it by no more than this."""
 _TOO_FAR = 0.25
 """However noisy the run, a mark that is this far off is wrong."""
+_CHANCE = 0.9
+"""Activations that have nothing to do with each other come this near."""
 _MOST_FAILURES = 6
 """After so many repairs in a row have failed, the port's code is wrong and activations have no more to tell."""
 
@@ -93,6 +95,11 @@ class Search:
         repaired = repair.best()
         if mark.series in self._examined and not reading.stray(mark) and repaired.error(mark) > before / _JUMP:
             repaired = reading  # A small gain is no reason for a block to differ from those before it.
+        if (
+            min(repaired.error(mark), before) > _CHANCE
+            and repaired.error(self._marks[min(index + LOOKAHEAD, len(self._marks) - 1)]) > _TOO_FAR
+        ):
+            repaired = reading  # It has only chased luck.
         error = repaired.error(mark)
         if error > _JUMP * EXACT:
             self._vain_attempts.update(repair.varied)

@@ -10,7 +10,9 @@ from typing import Any
 
 from weightport import frameworks
 from weightport.comparison.numerics import relative_error, single
+from weightport.core.names import natural_key
 from weightport.inference import layers as grouping
+from weightport.inference import words
 from weightport.inference.layers import Layer, Part
 from weightport.tensors.checkpoint import Checkpoint
 from weightport.tensors.tensor import Tensor
@@ -54,7 +56,9 @@ class Side:
         return cls(tensors, ties, checkpoint.metadata.get(frameworks.CONVENTION_KEY), classes)
 
     def parts(self, without: Collection[str] = ()) -> list[Part]:
-        return [Part.stored(name, tensor) for name, tensor in self.tensors.items() if name not in without]
+        names = [name for name in self.tensors if name not in without]
+        in_order = sorted(names, key=natural_key) if names == sorted(names) else names  # Most files sort as text.
+        return [Part.stored(name, self.tensors[name]) for name in in_order]
 
     def layers(self, parts: Iterable[Part]) -> list[Layer]:
         """Layers in the order of declaration."""
@@ -97,15 +101,23 @@ class Usage:
                 result.append(replace(part, weight=weight, shape=shape, address=numbers + (address or part.address)))
         return result
 
-    def layers(self, parts: Iterable[Part], *, each_use: bool) -> list[Layer]:
-        """Layers in the order of their calls, and then those never called. One that is called again may be repeated."""
+    def source_layers(self, parts: Iterable[Part]) -> list[Layer]:
+        """A layer for each use, in the order of the calls, and then those never used."""
+        placed = []
+        for layer in grouping.group(parts):
+            placed += [self._placed(layer, call) for call in self._uses(layer)] or [self._unplaced(layer)]
+        return _in_order(placed, unplaced=len(self.trace.calls))
+
+    def target_layers(self, parts: Iterable[Part]) -> list[Layer]:
+        """In the order of their first calls. Those that no module holds may be used at any time, so they come first."""
         placed = []
         for layer in grouping.group(parts):
             calls = self._uses(layer)
-            placed += [self._placed(layer, call) for call in (calls if each_use else calls[:1])]
-            placed += [] if calls else [_described(layer, self.trace.framework, "", None)]
-        never = len(self.trace.calls)
-        return grouping.numbered(sorted(placed, key=lambda layer: layer.call.index if layer.call else never))
+            placed.append(self._placed(layer, calls[0]) if calls else replace(self._unplaced(layer), is_loose=True))
+        return _in_order(placed, unplaced=-1)
+
+    def _unplaced(self, layer: Layer) -> Layer:
+        return _described(layer, self.trace.framework, "", None)
 
     def _uses(self, layer: Layer) -> Sequence[Call]:
         weight = layer.lead.weight
@@ -126,6 +138,13 @@ class Usage:
         if is_handwritten and layer.series not in self._seen_axes:
             self._seen_axes[layer.series] = _axes_seen(self._values(layer.lead.weight), call)
         return replace(layer, axes=self._seen_axes.get(layer.series) or layer.axes)
+
+
+def _in_order(layers: Iterable[Layer], unplaced: int) -> list[Layer]:
+    def place(layer: Layer) -> tuple[int, list[int]]:
+        return layer.call.index if layer.call else unplaced, list(map(int, words.NUMBER.findall(layer.name)))
+
+    return grouping.numbered(sorted(layers, key=place))
 
 
 def _axes_seen(weight: Tensor, product: Call) -> str | None:

@@ -30,6 +30,11 @@ class Judge:
 
     def findings(self) -> list[Finding]:
         evidence = {match: self._evidence(match) for match in self._guess.matches}
+        if self._agrees:
+            # The search may have left anything in a vector that has no effect. It takes what the rest now leave.
+            kept = [match for match, found in evidence.items() if found or match.first.rank > 1]
+            self._guess = self._trials.guesser.complete(kept)
+            evidence = {match: evidence.get(match) for match in self._guess.matches}
         unproved = {match for match, found in evidence.items() if not found}
         return [Finding(match, found) if found else self._doubted(match, unproved) for match, found in evidence.items()]
 
@@ -109,18 +114,9 @@ class Judge:
 
     def _moves_with_its_layer(self, match: Match) -> bool:
         """Whether the rest of the source's module went to the target's module, or to one inside it."""
-        theirs, ours = match.sources[0].call, match.first.call
-        if theirs is None or ours is None:
-            return False
-        within = (
-            layer for layer in self._guess.of if layer.call and ours.index in (layer.call.index, layer.call.parent)
-        )
-        return any(
-            source.call is theirs
-            for layer in within
-            if layer is not match.first
-            for source in self._guess.of[layer].sources
-        )
+        theirs = match.sources[0].call
+        near = (other for other in self._guess.matches if other is not match and other.first.is_within(match.first))
+        return theirs is not None and any(source.call is theirs for other in near for source in other.sources)
 
 
 def _is_witness(mark: Mark, match: Match) -> bool:

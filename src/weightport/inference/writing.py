@@ -12,7 +12,7 @@ from weightport.core.errors import RecipeError
 from weightport.inference import numbering
 from weightport.inference.findings import Finding
 from weightport.inference.hints import Hints
-from weightport.inference.matches import Link, Match
+from weightport.inference.matches import Link, Match, zeros
 from weightport.inference.rules import Action, Entry, Folder, IrregularStackError, Rule, joined
 from weightport.inference.sides import Side
 from weightport.recipes import Recipe, as_recipe
@@ -32,7 +32,7 @@ class Writer:
     """For a source tensor that no finding uses, the reason and whether it is a guess."""
 
     def recipe(self, findings: Sequence[Finding], comment: str) -> Recipe:
-        entries = self._entries(findings)
+        entries = list(self._with_whole_stacks(self._entries(findings)))
         entries += self._drops(entries)
         try:
             recipe = Recipe.from_data(self._document(entries, comment, spelt_out=False), _NAME)
@@ -63,6 +63,24 @@ class Writer:
                     taken.update(entry.sources if entries[key].action == "from" else ())
         return list(entries.values())
 
+    def _with_whole_stacks(self, entries: Sequence[Entry]) -> Iterator[Entry]:
+        """A stack that gets nothing from the source is one entry. One that gets something has zeros for the rest."""
+        supplied = {weight.name for entry in entries if entry.sources for weight in entry.targets}
+        done = set()
+        for entry in entries:
+            weight = entry.targets[0]
+            stack = self.target.tensors[weight.name]
+            if entry.sources or not weight.index:
+                yield entry
+            elif weight.name in supplied:
+                is_guess = entry.is_guess or entry.action == "leave"
+                yield replace(entry, action="make", ops=zeros(weight.select(stack).shape), is_guess=is_guess)
+            elif weight.name not in done:
+                done.add(weight.name)
+                yield replace(
+                    entry, targets=(Weight(weight.name),), ops=entry.ops and zeros(stack.shape), alternatives=()
+                )
+
     def _entry(self, link: Link, action: Action) -> Entry:
         sources = tuple(
             Weight(self.source.ties.get(part.weight.name, part.weight.name), part.weight.index) for part in link.sources
@@ -91,7 +109,7 @@ class Writer:
         rename = as_recipe(head).stages[0].renaming.apply
         names = {name: rename(name)[0] for name in self.source.tensors}
         entries = [_renamed(entry, names) for entry in entries]
-        folder = Folder([names.get(name, name) for name in self.source.tensors], self.target.tensors)
+        folder = Folder(names.values())
         rules = [_literal(entry) for entry in entries] if spelt_out else folder.fold(entries)
         return {"comment": comment, **head, "rules": [*self.hints.rules, *_commented(rules)]}
 
@@ -187,6 +205,8 @@ def _hints(rule: Rule) -> Iterator[Rule]:
 def _hint(rule: Rule, other: Entry) -> Rule:
     """An alternative for the rule's first entry, as a rule for all of them: its names get the same captures."""
     entry = rule.entries[0]
+    if not entry.sources:
+        return _literal(other)
     known = {
         weight.name: pattern for weight, pattern in zip(entry.weights, (*rule.sources, *rule.targets), strict=True)
     }
@@ -198,7 +218,7 @@ def _hint(rule: Rule, other: Entry) -> Rule:
 
     before = [op for op in rule.ops if "unstack" in op]
     after = [op for op in rule.ops if isinstance(op, dict) and "stack" in op]
-    sources = [pattern(weight, entry.sources or entry.targets) for weight in other.sources]
+    sources = [pattern(weight, entry.sources) for weight in other.sources]
     targets = [pattern(weight, entry.targets) for weight in other.targets]
     return Rule([other], sources, targets, [*before, *other.ops, *after], rule.when, rule.values)
 

@@ -1,0 +1,162 @@
+"""How many tensors inference gets right on each port, beside two other tools, and how long it takes.
+
+    python -m benchmarks.inference                 speed: SmolLM2-135M at three depths, and 1,000 tensors with no run
+    python -m benchmarks.inference accuracy        every port with small random weights
+    python -m benchmarks.inference accuracy --size real --ports llama vit
+
+A tensor is right if it is bit-equal to the hand mapping's. The peers are `pip install weightbridge statedict2pytree`.
+"""
+
+import argparse
+import contextlib
+import copy
+import dataclasses
+import importlib.util
+import io
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+import weightport as wp
+from benchmarks.ports import DEVELOPMENT, HELD_OUT, build, to_numpy
+from benchmarks.ports.case import Case
+from benchmarks.ports.reference import Arrays
+
+# weightbridge's name for each framework's layouts; it has none for MLX's convolutions.
+_BRIDGE_FORMATS = {"torch": "pytorch", "equinox": "pytorch", "mlx": "pytorch", "keras": "tensorflow", "haiku": "haiku"}
+
+
+def wrong(case: Case, found: Arrays) -> list[str]:
+    expected = case.weights()
+    return [
+        name
+        for name, value in expected.items()
+        if name not in found or not np.array_equal(np.asarray(found[name]).astype(value.dtype), value)
+    ]
+
+
+def share(case: Case, found: Arrays) -> str:
+    count = len(case.weights())
+    return f"{count - len(wrong(case, found))}/{count}"
+
+
+def with_runs(case: Case) -> str:
+    model = case.fresh()
+    case.read(model)  # MLX initializes lazily.
+    start = time.perf_counter()
+    try:
+        result = wp.port(case.reference, model, run_reference=case.run_reference, run=case.run)
+    except wp.PortError as error:
+        result = error.result
+    seconds = time.perf_counter() - start
+    verdict = "" if result.ok else " (refused)"
+    return f"{share(case, case.read(result.model))}{verdict}, {len(result.recipe.rules)} rules, {seconds:.1f} s"
+
+
+def unmarked(recipe: wp.Recipe, source: object, mistakes: list[str]) -> list[str]:
+    """The mistakes that were made by rules that are not marked as guessed."""
+    sure = {**recipe.data, "rules": [rule for rule in recipe.data["rules"] if not rule.get("guessed")]}
+    plan = wp.Recipe.from_data(sure).plan(source, allow_unused="*")
+    return [name for name in mistakes if name in plan.checkpoint or plan.leaves(name)]
+
+
+def without_runs(case: Case) -> str:
+    recipe = wp.infer(case.reference, case.fresh())
+    found = recipe.plan(case.reference).checkpoint
+    return f"{share(case, found)}, {len(unmarked(recipe, case.reference, wrong(case, found)))} unmarked"
+
+
+def weightbridge(case: Case) -> Arrays:
+    from weightbridge import adapt
+
+    state = {name: to_numpy(tensor) for name, tensor in case.reference.state_dict().items()}
+    out_format = _BRIDGE_FORMATS.get(case.framework, "flax")
+    return adapt(state, case.read(case.fresh()), "pytorch", out_format, ignore_unmatched_inputs=True)
+
+
+def statedict2pytree(case: Case) -> Arrays:
+    import jax.numpy as jnp
+    from statedict2pytree import autoconvert
+
+    model = case.fresh()
+    if case.framework == "equinox":
+        return case.read(autoconvert(model, case.reference.state_dict()))
+    tree = {name: jnp.asarray(value) for name, value in case.read(model).items()}
+    return autoconvert(tree, case.reference.state_dict())
+
+
+def peer(convert: Callable[[Case], Arrays]) -> Callable[[Case], str]:
+    def score(case: Case) -> str:
+        if importlib.util.find_spec(convert.__name__) is None:
+            return "not installed"
+        try:
+            with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+                return share(case, convert(case))
+        except Exception as error:  # Each has its own way of giving up.
+            return f"refused ({type(error).__name__})"
+
+    return score
+
+
+def accuracy(ports: list[str], size: str, dtype: str) -> None:
+    columns = {"with runs": with_runs, "without": without_runs}
+    columns |= {convert.__name__: peer(convert) for convert in (weightbridge, statedict2pytree)}
+    print(f"| port | names | {' | '.join(columns)} |\n|{'---|' * (len(columns) + 2)}")
+    for name in ports:
+        natural = build(name, size, dtype)
+        for names, case in {"natural": natural, "scrambled": dataclasses.replace(natural, scrambled=True)}.items():
+            cells = " | ".join(score(case) for score in columns.values())
+            print(f"| {name} ({case.framework}) | {names} | {cells} |", flush=True)
+
+
+def truncated(case: Case, depth: int) -> Case:
+    reference = copy.deepcopy(case.reference)
+    reference.config.num_hidden_layers = depth
+    reference.model.layers = reference.model.layers[:depth]
+    return dataclasses.replace(case, reference=reference)
+
+
+def speed(size: str) -> None:
+    case = build("llama", size, scrambled=True)
+    layers = case.reference.config.num_hidden_layers
+    for depth in (layers // 3, 2 * layers // 3, layers):
+        print(f"port, {case.hub}, {depth} layers, scrambled: {with_runs(truncated(case, depth))}", flush=True)
+
+    def block(names: str, shapes: list[tuple[int, ...]]) -> Arrays:
+        return {name: np.zeros(shape, np.float32) for name, shape in zip(names.split(), shapes, strict=True)}
+
+    square, vector = (16, 16), (16,)
+    ours = block(
+        "q.weight k.weight v.weight o.weight fc1.weight fc2.weight ln1.weight ln1.bias ln2.weight ln2.bias",
+        [*[square] * 4, (40, 16), (16, 40), *[vector] * 4],
+    )
+    theirs = block(
+        "qkv.kernel out.kernel up.kernel down.kernel norm1.scale norm1.bias norm2.scale norm2.bias",
+        [(16, 48), square, (16, 40), (40, 16), *[vector] * 4],
+    )
+    start = time.perf_counter()
+    recipe = wp.infer(
+        *(
+            {f"{prefix}{i}.{name}": value for i in range(100) for name, value in side.items()}
+            for prefix, side in (("layers.", ours), ("block_", theirs))
+        )
+    )
+    print(f"infer with no run, 1,000 tensors: {len(recipe.rules)} rules, {time.perf_counter() - start:.2f} s")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", nargs="?", choices=["speed", "accuracy"], default="speed")
+    parser.add_argument("--size", choices=["tiny", "real"], help="default: real for speed, tiny for accuracy")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--ports", nargs="+", choices=DEVELOPMENT + HELD_OUT, default=DEVELOPMENT + HELD_OUT)
+    options = parser.parse_args()
+    if options.what == "speed":
+        speed(options.size or "real")
+    else:
+        accuracy(options.ports, options.size or "tiny", options.dtype)
+
+
+if __name__ == "__main__":
+    main()
