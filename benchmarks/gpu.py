@@ -30,7 +30,6 @@ def gpu_jobs(files: load.Files) -> Iterator[load.Job]:
     import safetensors.torch
     import torch
 
-    print(f"On one {torch.cuda.get_device_name()}, with {os.cpu_count()} CPU cores.")
     yield from load.torch_jobs(files, "cuda")
     tensors = safetensors.torch.load_file(files.plain, "cuda")
     yield save_job("torch, saving", tensors, lambda path: safetensors.torch.save_file(tensors, path), files)
@@ -39,6 +38,7 @@ def gpu_jobs(files: load.Files) -> Iterator[load.Job]:
     # JAX keeps the host copy that the peer asks for, which would make its later runs free.
     fresh = jax.jit(lambda tree: jax.tree.map(jax.numpy.copy, tree))
     yield save_job("JAX, saving", arrays, lambda path: safetensors.flax.save_file(fresh(arrays), path), files)
+    print(f"\nOn one {torch.cuda.get_device_name()}, with {os.cpu_count()} CPU cores.")
 
 
 if __name__ == "__main__":

@@ -297,3 +297,10 @@ def test_a_stated_convention_is_never_overruled_by_sizes():
         wp.LoadError, match=r'(?s)the model expects.*taken to have the layouts of torch.*convention="mlx"'
     ):
         wp.load(nn.Conv2d(3, 8, 4), into=mnn.Conv2d(4, 8, (3, 4)))
+
+
+def test_a_handwritten_layer_may_keep_torchs_leaf_names():
+    reference = TORCH.build("batch_norm")
+    zeros = {name: np.zeros_like(array) for name, array in wp.open(reference).arrays().items()}
+    model = nnx.Dict({name: nnx.Param(jnp.asarray(array)) for name, array in zeros.items()})
+    np.testing.assert_equal(wp.open(wp.load(reference, into=model)[0]).arrays(), wp.open(reference).arrays())

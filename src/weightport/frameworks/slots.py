@@ -113,6 +113,11 @@ class Template:
             groups.setdefault(slot.tie, []).append(slot)
         return list(groups.values())
 
+    def numbers(self) -> dict[str, Any]:
+        """The Python numbers among the leaves, which some formats store as tensors."""
+        others = self.values | self.settings
+        return {name: value for name, value in others.items() if isinstance(value, int | float | complex)}
+
     def unstored(self) -> list[str]:
         """The abstract arrays that are no slots, because the framework does not save them."""
         modules = [(node, slots[0]) for node, slots in self.outermost_modules().items()]

@@ -38,7 +38,7 @@ class TorchModules(Container):
         state = container.state_dict(keep_vars=True)
         places: dict[int, list[tuple[Any, str]]] = {}
         for module in container.modules():
-            for name, tensor in (module._parameters | module._buffers).items():
+            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
                 places.setdefault(id(tensor), []).append((module, name))
         computed = {name: value for name, value in changes.items() if id(state[name]) not in places}
         for key in changes.keys() - computed.keys():

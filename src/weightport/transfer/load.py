@@ -13,7 +13,7 @@ from weightport.sources.open import OpenOptions, borrow
 from weightport.tensors.casts import Overflow
 from weightport.tensors.checkpoint import Checkpoint
 from weightport.tensors.report import Report
-from weightport.transfer.loading import origins, renaming
+from weightport.transfer.loading import layouts, origins, renaming
 from weightport.transfer.loading.matching import Match, Policy, match
 from weightport.transfer.loading.supply import Supply
 
@@ -57,7 +57,7 @@ def load(
         dtype: "source" keeps the stored dtypes; a float type replaces the model's.
         device: where abstract arrays go.
     """
-    origins.check_options(convention, layers or {})
+    layouts.check_options(convention, layers or {})
     template = _template(into)
     allowed = (_listed(allow_missing), _listed(allow_unused)) if strict else (["*"], ["*"])
     policy = Policy(*allowed, dtype, overflow)
@@ -75,7 +75,7 @@ def load(
             raise RecipeError("`inverse` and params need a recipe. Name one with recipe=.")
         supply = Supply.of(checkpoint) if plan is None else Supply.of_plan(plan)
         supply = renaming.strip(supply.with_layers_of(whole), template, _listed(strip))
-        supply = _adapted(supply, origins.Target(template, layers or {}), convention)
+        supply = _adapted(supply, layouts.Target(template, layers or {}), convention)
         return _write(match(supply, template, policy), template, device)
 
 
@@ -104,7 +104,7 @@ def _listed(names: str | Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def _adapted(supply: Supply, target: origins.Target, convention: str | None) -> Supply:
+def _adapted(supply: Supply, target: layouts.Target, convention: str | None) -> Supply:
     """The supply under the model's names and in its layouts, as far as that takes no recipe."""
     template, checkpoint = target.template, supply.checkpoint
     stated = convention or origins.stated_convention(checkpoint)

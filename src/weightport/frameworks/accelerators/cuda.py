@@ -1,8 +1,8 @@
 """Torch tensors on a GPU. Threads read blocks into pinned buffers, so that one's read overlaps another's copy."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from math import prod
 from typing import Any
 
@@ -10,12 +10,15 @@ import numpy as np
 import torch
 
 from weightport.core.dtypes import DType
-from weightport.core.threads import Task
 from weightport.frameworks.accelerators.staging import Staged
 from weightport.frameworks.base import Device, OnDevice
 from weightport.tensors import blocks, kernels, reading
-from weightport.tensors.regions import Region, Shape, as_slices, extents
+from weightport.tensors.regions import Region, Shape, as_slices, extents, tiles
 from weightport.tensors.tensor import Tensor
+
+# Each call into torch hands the GIL around, so smaller blocks or more of them in flight are slower.
+_BLOCK_BYTES = 16 << 20
+_LANES = 8
 
 
 @dataclass(frozen=True)
@@ -36,28 +39,44 @@ class TorchDevice(Device):
     def _upload(self, staged: Sequence[Staged], destinations: Sequence[Any]) -> list[int]:
         """Returns the positions of the tensors in which a cast left an infinity."""
         infinities: list[tuple[int, Any]] = []
+        lanes = threading.Semaphore(_LANES)
 
-        def send(index: int, region: Region) -> None:
-            item, destination = staged[index], destinations[index]
-            pinned, view = _pinned(extents(region), item.source.type, self.place)
-            item.source.read(region, view)
-            if destination is None:
-                target = torch.empty(pinned.shape, dtype=getattr(torch, item.tensor.type.name), device=self.place)
-            else:
-                target = destination.permute(item.order)[as_slices(region)]
-            # Given the pinned block itself, torch would cast and transpose it on the host.
-            target.copy_(pinned if target.dtype == pinned.dtype and target.is_contiguous() else pinned.to(self.place))
-            if item.may_overflow:
-                infinities.append((index, target.isinf().any()))
+        def send(batch: Sequence[tuple[int, Region]]) -> None:
+            with lanes:
+                for index, region in batch:
+                    target = self._send(staged[index], region, destinations[index])
+                    if staged[index].may_overflow:
+                        infinities.append((index, target.isinf().any()))
 
-        tasks: list[Task] = [
-            partial(send, i, region) for i, item in enumerate(staged) for region in blocks.blocks(item.source)
-        ]
+        work = [(index, region) for index, item in enumerate(staged) for region in _blocks(item.source)]
+        sizes = [prod(extents(region)) * staged[index].source.type.itemsize for index, region in work]
         _synchronize(self.place)
-        reading.run_reads(tasks, [item.source for item in staged])
+        reading.run_reads(reading.batch_tasks(send, work, sizes), [item.source for item in staged])
         _synchronize(self.place)
         found = torch.stack([flag for _, flag in infinities]).tolist() if infinities else []
         return sorted({index for (index, _), is_found in zip(infinities, found, strict=True) if is_found})
+
+    def _send(self, item: Staged, region: Region, destination: Any) -> Any:
+        """Returns the block on the device. With no destination, that is only there to be checked."""
+        pinned, view = _pinned(extents(region), item.source.type, self.place)
+        item.source.read(region, view)
+        if destination is None:
+            return pinned.to(self.place).to(getattr(torch, item.tensor.type.name))
+        target = destination.permute(item.order)[as_slices(region)]
+        # Given the pinned block itself, torch would cast and transpose it on the host.
+        return target.copy_(
+            pinned if target.dtype == pinned.dtype and target.is_contiguous() else pinned.to(self.place)
+        )
+
+
+def _blocks(tensor: Tensor) -> Iterable[Region]:
+    """The engine's blocks, grown along the innermost axis that they cut."""
+    if not tensor.size:
+        return ()
+    box = list(blocks.block_shape(tensor))
+    if cut := [axis for axis, size in enumerate(box) if size < tensor.shape[axis]]:
+        box[cut[-1]] *= max(1, _BLOCK_BYTES // (prod(box) * tensor.type.itemsize))
+    return tiles(tensor.shape, tuple(box))
 
 
 class TorchTensor(OnDevice):
@@ -95,11 +114,9 @@ class TorchTensor(OnDevice):
 def _pinned(shape: Shape, type: DType, place: Any) -> tuple[Any, np.ndarray]:
     """A block of host memory for torch and for NumPy. Torch keeps freed pinned buffers, and hands them out again."""
     size = prod(shape) * type.itemsize
-    # Pinning is slow, so small blocks take a buffer of the usual size too.
-    memory = torch.empty(
-        max(size, blocks.BLOCK_BYTES), dtype=torch.uint8, device="cpu", pin_memory=place.type == "cuda"
-    )[:size]
-    return memory.view(getattr(torch, type.name)).view(shape), np.ndarray(shape, type.carrier, memory.numpy())
+    # Pinning is slow, so all blocks take buffers of one size.
+    memory = torch.empty(max(size, _BLOCK_BYTES), dtype=torch.uint8, device="cpu", pin_memory=place.type == "cuda")
+    return memory[:size].view(getattr(torch, type.name)).view(shape), np.ndarray(shape, type.carrier, memory.numpy())
 
 
 def _synchronize(place: Any) -> None:

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from weightport.core.dtypes import dtype_of
+from weightport.core.threads import run_tasks
 from weightport.frameworks.accelerators.staging import Staged
 from weightport.frameworks.base import Device, OnDevice
 from weightport.tensors import kernels, reading
-from weightport.tensors.regions import Region, as_slices
+from weightport.tensors.regions import Region, Shape, as_slices
 from weightport.tensors.tensor import Tensor
 
 _BATCH_BYTES = 128 << 20
@@ -29,67 +30,94 @@ class Cell:
     array: Any = None
 
 
-class _Buffer:
-    """Host memory that is used again once the device has what it held."""
-
-    def __init__(self) -> None:
-        self._memory = np.empty(0, np.uint8)
-        self.in_flight: list[Any] = []
-
-    def arrays_for(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
-        jax.block_until_ready(self.in_flight)
-        *starts, size = accumulate((tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors), initial=0)
-        if self._memory.size < size:
-            self._memory = np.empty(max(size, _BATCH_BYTES), np.uint8)
-        placed = zip(tensors, starts, strict=True)
-        return [np.ndarray(tensor.shape, tensor.type.carrier, self._memory, start) for tensor, start in placed]
-
-
 class _Cpu(Device):
     def fill(self, tensors: Sequence[Tensor], destinations: Sequence[Cell]) -> None:
-        # JAX adopts these aligned arrays without a copy.
-        arrays = jax.device_put(reading.read_arrays(tensors), [cell.place for cell in destinations])
-        for cell, array in zip(destinations, arrays, strict=True):
-            cell.array = array
+        _send(reading.read_arrays(tensors), destinations)  # JAX adopts these aligned arrays without a copy.
 
 
 class _Accelerator(Device):
     def fill(self, tensors: Sequence[Tensor], destinations: Sequence[Cell]) -> None:
-        staged = [Staged.of(tensor) for tensor in tensors]
-        infinities = []
-        # While the device takes one buffer, the threads read into the other.
-        for batch, buffer in zip(_batches(staged), cycle([_Buffer(), _Buffer()])):
-            sources = [staged[index].source for index in batch]
-            arrays = buffer.arrays_for(sources)
-            reading.fill(sources, arrays)
-            for index, array in zip(batch, arrays, strict=True):
-                item, cell = staged[index], destinations[index]
-                cell.array = jax.device_put(array.view(item.source.dtype), cell.place)
-                if item.source is not item.tensor:
-                    cell.array, has_infinity = _finish(cell.array, item.order, item.tensor.type.name)
-                    infinities += [(index, has_infinity)] if item.may_overflow else []
-            buffer.in_flight = [destinations[index].array for index in batch]
-        for index, has_infinity in infinities:
-            if has_infinity:
-                destinations[index].array = jax.device_put(tensors[index].numpy(), destinations[index].place)
-        jax.block_until_ready([cell.array for cell in destinations])
+        uploads = [_Upload(Staged.of(tensor), cell) for tensor, cell in zip(tensors, destinations, strict=True)]
+        # Compiling takes longer than loading, so every shape is done at once.
+        distinct = {upload.signature for upload in uploads if upload.needs_finishing}
+        run_tasks([partial(_compile, *signature) for signature in distinct])
+        # While the device takes what one buffer holds, the threads read into the other.
+        previous: Sequence[_Upload] = ()
+        for batch, buffer in zip(_batches(uploads), cycle([_Buffer(), _Buffer()])):
+            arrays = buffer.read([upload.staged.source for upload in batch])
+            _send(arrays, [upload.cell for upload in batch])
+            _settle(previous)
+            previous = batch
+        _settle(previous)
 
 
 CPU, ACCELERATOR = _Cpu(), _Accelerator()
 
 
-def _batches(staged: Sequence[Staged]) -> Iterator[range]:
+@dataclass(frozen=True, eq=False)
+class _Upload:
+    staged: Staged
+    cell: Cell
+
+    @property
+    def needs_finishing(self) -> bool:
+        return self.staged.source is not self.staged.tensor
+
+    @property
+    def signature(self) -> tuple[Any, Shape, str]:
+        source = jax.ShapeDtypeStruct(self.staged.source.shape, self.staged.source.dtype, sharding=self.cell.place)
+        return source, self.staged.order, self.staged.tensor.type.name
+
+
+class _Buffer:
+    """Host memory that is used again and again."""
+
+    def __init__(self) -> None:
+        self._memory = np.empty(0, np.uint8)
+
+    def read(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
+        *starts, size = accumulate((tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors), initial=0)
+        if self._memory.size < size:
+            self._memory = np.empty(max(size, _BATCH_BYTES), np.uint8)
+        placed = zip(tensors, starts, strict=True)
+        arrays = [np.ndarray(tensor.shape, tensor.dtype, self._memory, start) for tensor, start in placed]
+        reading.fill(tensors, [array.view(tensor.type.carrier) for tensor, array in zip(tensors, arrays, strict=True)])
+        return arrays
+
+
+def _batches(uploads: Sequence[_Upload]) -> Iterator[Sequence[_Upload]]:
     first = size = 0
-    for index, item in enumerate(staged):
-        if size and size + item.source.nbytes > _BATCH_BYTES:
-            yield range(first, index)
+    for index, upload in enumerate(uploads):
+        if size and size + upload.staged.source.nbytes > _BATCH_BYTES:
+            yield uploads[first:index]
             first, size = index, 0
-        size += item.source.nbytes
-    yield range(first, len(staged))
+        size += upload.staged.source.nbytes
+    yield uploads[first:]
+
+
+def _send(arrays: Sequence[np.ndarray], cells: Sequence[Cell]) -> None:
+    for cell, array in zip(cells, jax.device_put(arrays, [cell.place for cell in cells]), strict=True):
+        cell.array = array
+
+
+def _settle(uploads: Sequence[_Upload]) -> None:
+    """Transpose and cast what was sent, and wait until its host memory is free again."""
+    flags = {}
+    for upload in uploads:
+        if upload.needs_finishing:
+            upload.cell.array, flags[upload] = _finish(upload.cell.array, *upload.signature[1:])
+    for upload, has_infinity in flags.items():
+        if upload.staged.may_overflow and has_infinity:
+            _send([upload.staged.tensor.numpy()], [upload.cell])
+    jax.block_until_ready([upload.cell.array for upload in uploads])
+
+
+def _compile(*signature: Any) -> None:
+    _finish.lower(*signature).compile()
 
 
 @partial(jax.jit, static_argnums=(1, 2))
-def _finish(source: Any, order: tuple[int, ...], dtype: str) -> tuple[Any, Any]:
+def _finish(source: Any, order: Shape, dtype: str) -> tuple[Any, Any]:
     array = source.transpose(np.argsort(order).tolist()).astype(dtype)
     return array, jnp.isinf(array).any()
 

@@ -29,6 +29,7 @@ class Derivation:
         """By slot."""
         self.doubts: dict[str, list[str]] = {}
         """The layers that fit in more ways than one, with those ways."""
+        self.dropped: list[str] = []
         self._displaced: list[str] = []
         for path in target.leaves:
             if candidates := [found for found in self._candidates(path) if self.made.keys().isdisjoint(found.made)]:
@@ -39,10 +40,7 @@ class Derivation:
         self.fitting = sum(name in slots and made.shape == slots[name].shape for name, (made, _) in self.made.items())
 
     def unused(self) -> list[str]:
-        return [name for layer in self._layers() for name in layer.unused()] + self._displaced
-
-    def dropped(self) -> list[str]:
-        return [name for layer in self._layers() for name in layer.dropped]
+        return [name for layer in self._layers() for name in layer.partly_used()] + self._displaced
 
     def agrees_with(self, other: "Derivation", name: str) -> bool:
         ours, theirs = self.translations.get(name), other.translations.get(name)
@@ -67,11 +65,14 @@ class Derivation:
 
     def _pass_on_the_rest(self) -> None:
         """What belongs to no known layer keeps its layout."""
-        taken = {name for layer in self._layers() for name in layer.source.names.values()}
+        taken = {name for _, sources in self.made.values() for name in sources}
+        bookkeeping = {name for layer in self._layers() for name in layer.bookkeeping}
         targets = {name: self.target.names.get(key, name) for key, name in self.source.names.items()}
         for name in (name for name in self.tensors if name not in taken):
             target = name if name in self._slots else targets.get(name, name)
-            if target in self.made:
+            if name in bookkeeping and (target in self.made or target not in self._slots):
+                self.dropped.append(name)
+            elif target in self.made:
                 self._displaced.append(name)
             else:
                 self.made[target] = (self.tensors[name], [name])

@@ -101,9 +101,8 @@ def _report(supply: Supply, members: Mapping[str, Sequence[Slot]], final: Mappin
 
 
 def _numbers(given: Mapping[str, Tensor], template: Template) -> dict[str, Any]:
-    places = template.values | template.settings
-    names = [name for name, value in places.items() if isinstance(value, int | float | complex) and name in given]
-    return {name: type(places[name])(given[name].numpy().item()) for name in names if not given[name].shape}
+    scalars = {name: old for name, old in template.numbers().items() if name in given and not given[name].shape}
+    return {name: type(old)(given[name].numpy().item()) for name, old in scalars.items()}
 
 
 def _extras(supply: Supply, template: Template) -> dict[str, Any]:

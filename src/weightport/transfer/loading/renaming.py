@@ -2,20 +2,21 @@
 
 import re
 from collections.abc import Collection, Iterable
+from itertools import permutations
 
 from weightport.core.errors import LoadError
 from weightport.frameworks import Template
 from weightport.tensors.checkpoint import Checkpoint
 from weightport.transfer.loading.supply import Supply
 
-_WEIGHT_NORM = (
-    ("{path}{leaf}_g", "{path}{leaf}_v"),
-    tuple(f"{{path}}parametrizations.{{leaf}}.original{i}" for i in "01"),
-)
-_GAINS = [
-    re.compile(gain.replace(".", r"\.").format(path=r"(?P<path>(.*\.)?)", leaf=r"(?P<leaf>[^.]+)"))
-    for gain, _ in _WEIGHT_NORM
-]
+# Each spelling of weight norm: the pattern of its gain, and the names of its gain and direction.
+_WEIGHT_NORM = {
+    re.compile(r"(.*\.|)([^.]+)_g"): ("{}{}_g", "{}{}_v"),
+    re.compile(r"(.*\.|)parametrizations\.([^.]+)\.original0"): (
+        "{}parametrizations.{}.original0",
+        "{}parametrizations.{}.original1",
+    ),
+}
 
 
 def strip(supply: Supply, template: Template, segments: Collection[str]) -> Supply:
@@ -49,9 +50,8 @@ def respell(supply: Supply, template: Template) -> Supply:
 
 def name_by_position(supply: Supply, template: Template) -> Supply:
     """Name the leaves that Equinox wrote one after another, in JAX's order, numbers among them."""
-    names = [
-        name for name in template.jax_order() if name in template.slots or _is_number(template.leaves[name][1].value)
-    ]
+    stored = template.slots.keys() | template.numbers().keys()
+    names = [name for name in template.jax_order() if name in stored]
     if len(names) != len(supply.tensors):
         raise LoadError(
             f"{supply.origin} has {len(supply.tensors):,} leaves without names, but the model has {len(names):,}. "
@@ -60,22 +60,18 @@ def name_by_position(supply: Supply, template: Template) -> Supply:
     return supply.renamed(dict(zip(names, supply.tensors, strict=True)))
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float | complex)
-
-
 def adapt_weight_norm(supply: Supply, template: Template) -> Supply:
     """Give each gain and direction the model's spelling, or fold them if the model has neither."""
     renames, folds = {}, {}
-    for name in supply.tensors.keys() - template.slots.keys():
-        for gain, own, other in zip(_GAINS, _WEIGHT_NORM, _WEIGHT_NORM[::-1], strict=True):
+    for name in (name for name in supply.tensors if name not in template.slots):
+        for gain, other in permutations(_WEIGHT_NORM):
             if not (match := gain.fullmatch(name)):
                 continue
-            pair, other_pair = ([text.format(**match.groupdict()) for text in texts] for texts in (own, other))
+            pair, other_pair = ([text.format(*match.groups()) for text in _WEIGHT_NORM[key]] for key in (gain, other))
             if other_pair[0] in template.slots:
                 renames |= dict(zip(other_pair, pair, strict=True))
             elif _is_weight_norm(supply, *pair):
-                folds[match["path"] + match["leaf"]] = pair
+                folds["".join(match.groups())] = pair
     return _fold(supply.renamed(renames), folds) if folds else supply.renamed(renames)
 
 

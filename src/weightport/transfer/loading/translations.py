@@ -37,7 +37,7 @@ class Translation:
             layer = replace(layer, groups=self.target.layer.groups)
         decoded = self.source.form.decode({leaf: self.tensors[name] for leaf, name in names.items()}, layer)
         self.roles = {role: tensor for roles in decoded.values() for role, tensor in roles.items()}
-        self.dropped = [names[leaf] for leaf, roles in decoded.items() if not roles]
+        self.bookkeeping = [names[leaf] for leaf, roles in decoded.items() if not roles]
         self._homes = {role: names[leaf] for leaf, roles in decoded.items() for role in roles}
         self._placed: set[str] = set()
         self.made = self._encode()
@@ -52,11 +52,11 @@ class Translation:
                 self._placed.update(used)
         return made
 
-    def unused(self) -> list[str]:
-        """The tensors with no place. A mere part with none, such as a GRU's last bias in NNX, is harmless if zero."""
-        begun = {self._homes[role] for role in self._placed}
-        left = ((home, self.roles[role]) for role, home in self._homes.items() if role not in self._placed)
-        return list(dict.fromkeys(home for home, part in left if home not in begun or part.numpy().any()))
+    def partly_used(self) -> list[str]:
+        """The tensors of which a part has no place, such as a GRU's last bias in NNX. Zeros do no harm."""
+        used = {name for _, sources in self.made.values() for name in sources}
+        left = ((home, role) for role, home in self._homes.items() if home in used and role not in self._placed)
+        return list(dict.fromkeys(home for home, role in left if self.roles[role].numpy().any()))
 
     @cached_property
     def score(self) -> tuple[int, int]:
