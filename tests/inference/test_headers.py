@@ -1,5 +1,6 @@
 """`wp.infer` and `weightport infer` with no run."""
 
+import itertools
 import json
 
 import numpy as np
@@ -114,3 +115,24 @@ def test_the_command(tmp_path, twins, command):
     recipe.write_text(recipe.read_text().replace("guessed:", "# guessed:", 1))
     assert "0 of them guessed" in command("infer", source, target, "-o", recipe, "--hints", recipe, "--force").stderr
     assert command("convert", source, tmp_path / "c.safetensors", "--recipe", recipe).exit_code == 0
+
+
+def test_a_flat_list_is_one_rule():
+    source = tensors(**{f"net__{2 * i}__weight": (4, 6) for i in range(300)})
+    target = tensors(**{f"dense_{i}__kernel": (6, 4) for i in range(300)})
+    assert [rule.source.text for rule in wp.infer(source, target).rules] == ["net.{2*i}.weight"]
+
+
+def test_a_crowd_of_unrelated_names_is_paired_in_order_and_guessed():
+    names = ["".join(letters) for letters in itertools.product("bcdj", repeat=4)]
+    source, target = ({f"{side}{name}.weight": np.ones((4, 6)) for name in names} for side in "xz")
+    recipe = wp.infer(source, target)
+    assert len(recipe.guessed) == len(names)
+    assert all(made[1:] == taken[1:] for made, (taken,) in recipe.plan(source).sources.items())
+
+
+def test_scalars_integers_and_empty_tensors():
+    source = {"a": np.float32(2), "b": np.zeros((0, 3), np.float32), "c": np.arange(3), "d": np.ones(3, np.float32)}
+    target = {"w": np.zeros(3, np.float32), "x": np.zeros(3, int), "y": np.ones((3, 0), np.float32), "z": np.float32(0)}
+    source, target = ({name: np.asarray(value) for name, value in side.items()} for side in (source, target))
+    assert wp.infer(source, target).plan(source).sources == {"w": ("d",), "x": ("c",), "y": ("b",), "z": ("a",)}

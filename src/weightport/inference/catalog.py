@@ -1,17 +1,15 @@
-"""Every match that shapes allow for a target layer, and how implausible each is before anything is run."""
+"""Every match that shapes allow for a target layer."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import combinations
-from math import prod
 
 from weightport.inference import words
-from weightport.inference.layers import Layer, words_of
-from weightport.inference.matches import Match, as_matrix
+from weightport.inference.layers import Layer
+from weightport.inference.matches import Match, as_matrix, input_width
 from weightport.inference.wiring import Wiring
-from weightport.inference.words import Role
 
 Bundle = tuple[Layer, ...]
 """Layers that could be the pieces of one fused layer."""
@@ -19,7 +17,6 @@ Bundle = tuple[Layer, ...]
 _MOST_PIECES = 4
 _NEIGHBOURHOOD = 8
 _MOST_PADDING = 0.1
-_USUAL_FUSIONS = ({"query", "key", "value"}, {"key", "value"}, {"gate", "up"})
 
 
 class Catalog:
@@ -36,12 +33,7 @@ class Catalog:
             for layer in bundle:
                 self._target_bundles.setdefault(layer, []).append(bundle)
         self._readers = Counter(feed(layer) for layer in sources if layer.rank > 1)
-        self._widths = {
-            length
-            for layer in sources
-            if layer.rank > 1
-            for length in (as_matrix(layer, layer.output_axis)[-1 - layer.output_axis],)
-        }
+        self._widths = {input_width(layer) for layer in sources if layer.rank > 1}
         self._options: dict[Layer, list[Match]] = {}
 
     def options(self, target: Layer) -> list[Match]:
@@ -60,8 +52,8 @@ class Catalog:
 
     def may_be_fused(self, source: Layer) -> bool:
         """Whether it widens its input to what three heads' worth would be, or to a width that no layer reads."""
-        outputs = as_matrix(source, source.output_axis)[source.output_axis]
-        inputs = source.size // (outputs or 1)
+        inputs = input_width(source)
+        outputs = source.size // (inputs or 1)
         is_wide = outputs == 3 * inputs or (inputs < outputs <= 16 * inputs and outputs not in self._widths)
         return is_wide and source.kind != "embedding" and not source.words & {"embedding", "head"}
 
@@ -100,37 +92,6 @@ class Catalog:
         yield Match((), (target,), special="leave")
 
 
-def implausibility(match: Match) -> float:
-    """What speaks against a match, apart from its names and its place."""
-    if not match.sources:
-        return 5.0 if match.special == "zeros" else 9.0
-    source, target = match.sources[0], match.targets[0]
-    against = {
-        "another kind of layer": 3 * (_family(source) != _family(target) and bool(_family(source) and _family(target))),
-        "a loose vector for a layer": (1 + bool(source.home))
-        * (source.is_loose and source.rank < 2 and not target.is_loose),
-        "other companions": 0.7 * len(source.parts.keys() ^ target.parts.keys()) * (not target.is_loose),
-        "another rank": 1.5
-        * (max(layer.depth for layer in match.sources) != target.depth)
-        * (1 - 0.7 * target.is_loose),
-        "fused": (0.5 + (target.rank < 2 and not is_bias(source))) * match.is_fused + 2 * (match.special == "sum"),
-        "pieces with different inputs": sum(
-            len({feed(layer) for layer in side}) - 1 for side in (match.sources, match.targets)
-        ),
-        "fused along its inputs": 2 * (match.is_fused and match.wiring.axis != source.output_axis),
-        "a bias of another size": 3 * any(_differ_in(role, match) for role in target.parts),
-        "inputs for outputs": (1 + 1.5 * bool(source.kind and target.kind)) * _is_backwards(match),
-        "vectors for a matrix": 3 * (target.rank > 1 and len(source.shape) < 2),
-        "cropped": 4 * bool(match.wiring.window),
-    }
-    return sum(against.values()) - 1.5 * any(map(_is_usual_fusion, (match.sources, match.targets)))
-
-
-def likeness(match: Match) -> float:
-    """How alike the names on the two sides are, from 0 to 1."""
-    return words.likeness(words_of(match.sources), words_of(match.targets))
-
-
 def feed(layer: Layer) -> Hashable:
     """Equal for layers that read the same activation or, where nothing ran, that have the same parent."""
     layer = layer.home or layer
@@ -143,32 +104,6 @@ def is_bias(layer: Layer) -> bool:
     return words.split_role(layer.lead.address)[1] == "bias" or (layer.home is not None and layer.name.endswith("bias"))
 
 
-def _is_usual_fusion(layers: Sequence[Layer]) -> bool:
-    if len(layers) > 1 and len({words.unnumbered(layer.name) for layer in layers}) == 1:
-        return all(layer.is_loose and len(layer.shape) > 1 for layer in layers)  # Rows of one table.
-    return any(len(layers) == len(pieces) and pieces <= words_of(layers) for pieces in _USUAL_FUSIONS)
-
-
-def _differ_in(role: Role, match: Match) -> bool:
-    sides = (match.sources, match.targets)
-    if match.wiring.window or match.special or not all(role in layer.parts for side in sides for layer in side):
-        return False
-    return len({sum(prod(layer.parts[role].shape) for layer in side) for side in sides}) > 1
-
-
-def _is_backwards(match: Match) -> bool:
-    """Whether it fits only against what is known of both layers' axes."""
-    source, target = match.sources[0], match.targets[0]
-    if source.depth != 2 or target.depth != 2 or not (source.axes and target.axes):
-        return False
-    return all(layout[0].transposes == (source.axes == target.axes) for layout in match.layouts)
-
-
-def _family(layer: Layer) -> str | None:
-    kind = layer.kind or ""
-    return next((family for family in ("norm", "conv", "linear", "embedding") if family in kind), None)
-
-
 def _same_nature(match: Match) -> bool:
     source, target = match.sources[0], match.targets[0]
     may_reshape = source.is_loose or target.is_loose
@@ -179,7 +114,12 @@ def _bundles(layers: Iterable[Layer]) -> Iterator[Bundle]:
     """Groups of neighbours that have the same parent or the same input, in their given order."""
     families: dict[Hashable, list[Layer]] = {}
     for layer in layers:
-        if layer.lead.is_float and (len(layer.shape) > 1 or layer.is_loose) and "length" not in layer.parts:
+        if (
+            layer.size
+            and layer.lead.is_float
+            and (len(layer.shape) > 1 or layer.is_loose)
+            and "length" not in layer.parts
+        ):
             whole = layer.home or layer
             for key in [words.parent_of(whole.name), *([] if whole.is_loose else [feed(layer)])]:
                 families.setdefault((key, len(layer.shape)), []).append(layer)

@@ -8,12 +8,13 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
 from weightport.comparison.numerics import single
+from weightport.core.errors import FormatError
 from weightport.inference.arrangements import Arrangement
 from weightport.inference.catalog import Catalog
 from weightport.inference.findings import MOST_ALTERNATIVES, Finding
 from weightport.inference.headers import Choice
 from weightport.inference.layers import Layer, words_of
-from weightport.inference.matches import Match, as_matrix
+from weightport.inference.matches import Match, input_width
 from weightport.inference.sides import Side
 from weightport.inference.variations import relaid, reordered
 
@@ -39,7 +40,7 @@ class Doubts:
     def _finding(self, choice: Choice) -> Finding:
         match, first = self._styled(choice.match), choice.first or choice.match
         if first not in self._known:
-            self._known[first] = list(self._doubts(self._styled(first), choice.rivals))
+            self._known[first] = list(self._doubts(self._styled(first), choice))
         if doubts := self._known[first]:
             rivals = (
                 rival for rival in choice.rivals if first.first in rival.targets and not self._outnames(first, rival)
@@ -52,7 +53,7 @@ class Doubts:
             match, "Settled by shapes and names." if choice.rivals else "Settled by shapes: nothing else fits."
         )
 
-    def _doubts(self, match: Match, rivals: Sequence[Match]) -> Iterator[str]:
+    def _doubts(self, match: Match, choice: Choice) -> Iterator[str]:
         if not match.sources:
             yield "nothing in the source fits it"
             return
@@ -62,7 +63,7 @@ class Doubts:
             and self._conventions[0] == self._conventions[1]
             and source.shape == target.shape
         )
-        is_open = not all(self._outnames(match, rival) for rival in rivals)
+        is_open = choice.has_more_rivals or not all(self._outnames(match, rival) for rival in choice.rivals)
         doubts = {
             "other tensors fit as well, and the names do not decide": is_open and not is_same,
             "only a run shows the order of the pieces": match.is_fused
@@ -117,16 +118,21 @@ class Doubts:
         return is_recurrent or is_named_so or (source.depth == 2 and self._catalog.may_be_fused(source))
 
     def _starts_at_zero(self, target: Layer) -> bool:
-        tensor = target.lead.weight.select(self._fresh[target.lead.weight.name])
-        is_gain = target.rank == 1 and not target.is_loose and not target.kind and not tensor.fallible
-        return is_gain and abs(float(single(tensor.numpy()).mean())) < 0.5
+        if target.rank != 1 or target.is_loose or target.kind or not target.size:
+            return False
+        try:
+            gain = target.lead.weight.select(self._fresh[target.lead.weight.name]).numpy()
+        except FormatError:
+            return False  # An abstract model has no values.
+        return abs(float(single(gain).mean())) < 0.5
 
     def _may_be_rotary(self, match: Match) -> bool:
         return not self._has_positions and bool(words_of((*match.sources, *match.targets)) & {"query", "key"})
 
     def _may_read_an_image(self, source: Layer) -> bool:
-        inputs = as_matrix(source, source.output_axis)[-1 - source.output_axis]
-        return self._has_kernels and source.depth == 2 and not source.is_loose and inputs not in self._lengths
+        return (
+            self._has_kernels and source.depth == 2 and not source.is_loose and input_width(source) not in self._lengths
+        )
 
 
 def _widens_back(layer: Layer) -> bool:

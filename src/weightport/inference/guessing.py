@@ -7,9 +7,10 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from weightport.inference.catalog import Catalog, implausibility, likeness
+from weightport.inference.catalog import Catalog
 from weightport.inference.layers import Layer, Part
 from weightport.inference.matches import Match
+from weightport.inference.priors import implausibility, likeness
 
 _REUSE = 7.0
 """The cost of taking a source that another layer has: a tie that only one side makes."""

@@ -11,16 +11,19 @@ from dataclasses import dataclass, replace
 
 from weightport.core.names import natural_key
 from weightport.inference import words
-from weightport.inference.catalog import Catalog, implausibility, likeness
+from weightport.inference.catalog import Catalog
 from weightport.inference.guessing import Guess
 from weightport.inference.layers import Layer
 from weightport.inference.matches import Match
+from weightport.inference.priors import implausibility, likeness
 
 Series = dict[Layer, list[Layer]]
 """The repeats of each layer that has some, under the first."""
 
 _CLOSE = 1.75
 """Options whose structure is this near to the best one's are its rivals."""
+_CROWD = 10_000
+_STRETCH = 12
 _PIECE_ORDER = ("query", "key", "value", "gate", "up")
 
 
@@ -31,6 +34,7 @@ class Choice:
     """The other matches that structure allows for the same target or source, in the first block."""
     first: Match | None = None
     """Its counterpart in the first block, if it is a repeat."""
+    has_more_rivals: bool = False
 
 
 def choose(sources: Sequence[Layer], targets: Sequence[Layer]) -> list[Choice]:
@@ -118,16 +122,11 @@ class _Round:
         self._sources, self._targets = (sorted(side, key=_expected_order) for side in sides)
         self._members = {first: side[first] for side, firsts in zip(series, sides, strict=True) for first in firsts}
         self._blocks, self._guess = blocks, guess
+        self._is_crowded = len(self._sources) * len(self._targets) > _CROWD
         self._ranks = self._ranked(self._sources) | self._ranked(self._targets)
 
     def choices(self) -> Iterator[Choice]:
-        catalog = Catalog(self._sources, self._targets)
-        options = {
-            match: self._structure(match)
-            for target in self._targets
-            for match in catalog.options(target)
-            if self._is_usable(match)
-        }
+        options = {match: self._structure(match) for match in self._options() if self._is_usable(match)}
         involving: dict[Layer, list[Match]] = {}
         ranked = sorted(options, key=lambda match: options[match] - 4 * likeness(match) + self._disorder(match))
         for match in ranked:
@@ -140,6 +139,16 @@ class _Round:
                 )
                 rivals = [other for other in others if other != match and options[other] < options[match] + _CLOSE]
                 yield from self._repeated(match, rivals)
+
+    def _options(self) -> Iterator[Match]:
+        """In a crowd, only sources at about the target's own depth are looked at, or the work would be quadratic."""
+        count = len(self._targets)
+        step = _STRETCH if self._is_crowded else max(count, 1)
+        for start in range(0, count, step):
+            low, high = (edge * len(self._sources) // count for edge in (start, start + step))
+            targets = self._targets[start : start + step]
+            catalog = Catalog(self._sources[max(low - _STRETCH // 2, 0) : high + _STRETCH // 2], targets)
+            yield from (match for target in targets for match in catalog.options(target))
 
     def _is_usable(self, match: Match) -> bool:
         if match.special or match.wiring.window or not all(source in self._members for source in match.sources):
@@ -173,7 +182,7 @@ class _Round:
             match = replace(first, sources=sources, targets=targets)
             if match.fits:
                 self._guess.add(match)
-                yield Choice(match, rivals, first)
+                yield Choice(match, rivals, first, self._is_crowded)
 
 
 def _expected_order(layer: Layer) -> tuple[int, int, int]:

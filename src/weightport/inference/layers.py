@@ -16,6 +16,7 @@ from weightport.tensors.regions import Shape
 from weightport.tensors.tensor import Tensor
 from weightport.tracing.traces import Call, Weight
 
+_LONG_LIST = 8
 _COLLECTION = re.compile(r"(^|(?<=\.))(params|batch_stats)\.")
 
 
@@ -52,9 +53,14 @@ class Layer:
     is_loose: bool = False
     """Whether its call does more than apply it, so that the call's input and output are not its own."""
     axes: str = ""
-    """A letter for each axis of its weight, if their use is known: o for outputs, i for inputs."""
+    """A letter for each axis of its weight, if their use is known: o for outputs, i for inputs.
+
+    Kernel axes that run backwards are in upper case.
+    """
     sort: str = ""
     """Equal for the layers of one class, which store their weights alike."""
+    is_listed: bool = False
+    """Whether it is one of a long flat list, such as `dense_17`."""
     home: Layer | None = field(default=None, repr=False)
     """The layer that it was taken out of."""
 
@@ -90,7 +96,7 @@ class Layer:
     @cached_property
     def series(self) -> str:
         """The same for its repeats in other blocks. A number that ends its own name (fc1, fc2) marks no repeat."""
-        parent = words.parent_of(self.name)
+        parent = self.name if self.is_listed else words.parent_of(self.name)
         return words.unnumbered(parent) + self.name[len(parent) :]
 
     @cached_property
@@ -118,7 +124,8 @@ def group(parts: Iterable[Part]) -> list[Layer]:
         name, role = words.split_role(part.address)
         named.setdefault(name if role else part.address + "\0", []).append((role, part))
     layers = [layer for name, members in named.items() for layer in _layers(name, members)]
-    return numbered(layers)
+    counts = Counter(words.unnumbered(layer.name) for layer in layers if len(words.NUMBER.findall(layer.name)) == 1)
+    return numbered(replace(layer, is_listed=counts[words.unnumbered(layer.name)] > _LONG_LIST) for layer in layers)
 
 
 def _layers(name: str, members: Sequence[tuple[Role | None, Part]]) -> list[Layer]:

@@ -198,6 +198,10 @@ def as_matrix(layer: Layer, axis: int, depth: int = 0) -> Shape:
     return (prod(shape[:-1]), shape[-1]) if axis == 0 else (shape[0], prod(shape[1:]))
 
 
+def input_width(layer: Layer) -> int:
+    return layer.size // (as_matrix(layer, layer.output_axis)[layer.output_axis] or 1)
+
+
 def zeros(shape: Shape) -> list[Op]:
     return [{"init": {"kind": "zeros", "shape": list(shape)}}]
 

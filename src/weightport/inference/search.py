@@ -92,14 +92,8 @@ class Search:
         chances = 2 if before > self._tolerance and not self._failures else 1
         cleared = frozenset(series for series, count in self._vain_attempts.items() if count >= chances)
         repair = Repair(self._trials, self._sizes, reading, Fault(index, self._noise, self._tolerance, cleared))
-        repaired = repair.best()
-        if mark.series in self._examined and not reading.stray(mark) and repaired.error(mark) > before / _JUMP:
-            repaired = reading  # A small gain is no reason for a block to differ from those before it.
-        if (
-            min(repaired.error(mark), before) > _CHANCE
-            and repaired.error(self._marks[min(index + LOOKAHEAD, len(self._marks) - 1)]) > _TOO_FAR
-        ):
-            repaired = reading  # It has only chased luck.
+        best = repair.best()
+        repaired = best if self._is_progress(reading, best, index) else reading
         error = repaired.error(mark)
         if error > _JUMP * EXACT:
             self._vain_attempts.update(repair.varied)
@@ -108,3 +102,10 @@ class Search:
         self._failures = self._failures + 1 if error > self._tolerance else 0
         self._errors.append(error)
         return repaired
+
+    def _is_progress(self, reading: Reading, best: Reading, index: int) -> bool:
+        mark, ahead = self._marks[index], self._marks[min(index + LOOKAHEAD, len(self._marks) - 1)]
+        if mark.series in self._examined and not reading.stray(mark):
+            # A small gain is no reason for a block to differ from those before it.
+            return _JUMP * best.error(mark) <= reading.error(mark)
+        return min(best.error(mark), reading.error(mark)) <= _CHANCE or best.error(ahead) <= _TOO_FAR

@@ -11,25 +11,14 @@ from typing import Any
 from weightport import frameworks
 from weightport.comparison.numerics import relative_error, single
 from weightport.core.names import natural_key
+from weightport.frameworks.conventions import CONVENTIONS
+from weightport.frameworks.conventions.forms import Leaf
 from weightport.inference import layers as grouping
 from weightport.inference import words
 from weightport.inference.layers import Layer, Part
 from weightport.tensors.checkpoint import Checkpoint
 from weightport.tensors.tensor import Tensor
 from weightport.tracing.traces import Call, Trace, Weight
-
-# Upper case marks kernel axes that run backwards.
-_TORCH_AXES = {"linear": "oi", "conv": "oi*", "conv_transpose": "io*"}
-_FLAX_AXES = {"linear": "io", "conv": "*io", "conv_transpose": "^io"}
-_AXES = {
-    "torch": _TORCH_AXES,
-    "mlx": {"linear": "oi", "conv": "o*i", "conv_transpose": "o*i"},
-    "equinox": _TORCH_AXES | {"conv_transpose": "oi^"},
-    "linen": _FLAX_AXES,
-    "nnx": _FLAX_AXES,
-    "haiku": _FLAX_AXES | {"conv_transpose": "^oi"},
-    "keras": _FLAX_AXES | {"conv_transpose": "*oi", "depthwise_conv": "*oi"},
-}
 
 
 @dataclass(frozen=True)
@@ -164,13 +153,13 @@ def _described(layer: Layer, convention: str | None, class_name: str, kind: str 
     leaf = re.split(r"[./]", layer.lead.address)[-1]
     if not kind and layer.rank == 2 and leaf.startswith("embedding"):
         kind = "embedding"
-    if convention not in _AXES:
+    if convention not in CONVENTIONS:
         convention = "linen" if leaf in ("kernel", "w") else "torch"
     sort = f"{class_name} {kind} {'' if layer.is_loose else leaf} {len(layer.shape)}"
-    return replace(layer, kind=kind, axes=_axes(layer, _AXES[convention], kind), sort=sort)
+    return replace(layer, kind=kind, axes=_axes(layer, convention, kind), sort=sort)
 
 
-def _axes(layer: Layer, table: Mapping[str, str], kind: str | None) -> str:
+def _axes(layer: Layer, convention: str, kind: str | None) -> str:
     shape = layer.shape
     if kind == "embedding":
         return "oi"
@@ -179,7 +168,12 @@ def _axes(layer: Layer, table: Mapping[str, str], kind: str | None) -> str:
         return "oi" if bias == shape[0] else "io"
     has_kernel = "conv" in kind if kind else not layer.is_loose and (len(shape) > 3 or "convolution" in layer.words)
     if has_kernel and 2 < len(shape) <= 5:
+        stored = _weight_leaf(convention, "conv_transpose" if kind == "conv_transpose" else "conv")
         kernel = "dhw"[5 - len(shape) :]
-        return table.get(kind or "conv", table["conv"]).replace("*", kernel).replace("^", kernel.upper())
+        return stored.axes.replace("k", kernel.upper() if stored.flipped else kernel)
     is_table = layer.is_loose and bool(layer.words & {"embedding", "position", "token"})
-    return "" if layer.rank < 2 or is_table else table["linear"]
+    return "" if layer.rank < 2 or is_table else _weight_leaf(convention, "linear").axes
+
+
+def _weight_leaf(convention: str, kind: str) -> Leaf:
+    return next(form.leaves[0] for form in CONVENTIONS[convention].forms if form.name == kind)

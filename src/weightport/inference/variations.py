@@ -11,7 +11,7 @@ from weightport.comparison.layouts import divisors
 from weightport.inference.catalog import feed
 from weightport.inference.guessing import Guess
 from weightport.inference.layers import Layer, words_of
-from weightport.inference.matches import Match, as_matrix
+from weightport.inference.matches import Match, input_width
 from weightport.tracing import Trace
 
 Move = Sequence[Match]
@@ -115,8 +115,7 @@ class Sizes:
     def reflattened(self, match: Match) -> Iterator[Match]:
         """For a layer that reads a flattened image, with channels first in one model and last in the other."""
         if not match.is_fused and match.sources[0].depth == 2:
-            axis = -1 - match.sources[0].output_axis
-            width = as_matrix(match.sources[0], axis)[axis]
+            axis, width = -1 - match.sources[0].output_axis, input_width(match.sources[0])
             for channels in (size for size in divisors(width)[1:-1] if size in self.seen):
                 for pairs in ((channels, width // channels), (width // channels, channels)):
                     yield match.rewired(axis=axis, pairs=pairs)

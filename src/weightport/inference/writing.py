@@ -98,11 +98,13 @@ class Writer:
         for name in self.source.tensors:
             if name in taken or name in self.hints.sources:
                 continue
+            keys: dict[str, Any] = {"optional": True}
             if name in self.source.ties:
-                comment, is_guess = f"Tied to {self.source.ties[name]}; files often leave it out.", False
+                keys["same_as"] = self.source.ties[name]
+                comment, is_guess = "A tied copy, which files often leave out.", False
             else:
                 comment, is_guess = ("Read above.", False) if name in read else self.why_unused(name)
-            yield Entry("drop", (Weight(name),), comment=comment, is_guess=is_guess, keys={"optional": True})
+            yield Entry("drop", (Weight(name),), comment=comment, is_guess=is_guess, keys=keys)
 
     def _document(self, entries: Sequence[Entry], comment: str, *, spelt_out: bool) -> dict[str, Any]:
         head = self.hints.head if self.hints.rules else self._strip()
@@ -171,7 +173,13 @@ def _describe(finding: Finding) -> str:
 
 def _renamed(entry: Entry, names: Mapping[str, str]) -> Entry:
     sources = tuple(Weight(names.get(weight.name, weight.name), weight.index) for weight in entry.sources)
-    return replace(entry, sources=sources, alternatives=[_renamed(other, names) for other in entry.alternatives])
+    twin = {"same_as": escape(names[entry.keys["same_as"]])} if "same_as" in entry.keys else {}
+    return replace(
+        entry,
+        sources=sources,
+        keys=entry.keys | twin,
+        alternatives=[_renamed(other, names) for other in entry.alternatives],
+    )
 
 
 def _literal(entry: Entry) -> Rule:
