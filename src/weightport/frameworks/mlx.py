@@ -9,6 +9,7 @@ import numpy as np
 
 from weightport.core.dtypes import DType
 from weightport.frameworks.base import Arrays, Container, Landing, Members
+from weightport.storage import system
 from weightport.tensors.strided import InMemory
 from weightport.tensors.tensor import Tensor
 
@@ -53,7 +54,9 @@ class _MlxLanding(Landing):
 
     def allocate(self) -> Sequence[Any]:
         self._array = _empty(self.parts[0])
-        return [_host_view(self._array, self.parts[0].type)]
+        memory = _host_view(self._array, self.parts[0].type)
+        system.prefer_huge_pages(memory.ctypes.data, memory.nbytes)
+        return [memory]
 
     def finish(self) -> Any:
         return self._array
@@ -70,7 +73,7 @@ class _BlankFile(io.BytesIO):
 
 
 def _empty(like: Tensor) -> Any:
-    """MLX has no uninitialized arrays, except those that it is about to load. Zeroing would double a load's time."""
+    """MLX has no uninitialized arrays, except those that it is about to load. Zeroing would take as long as reading."""
     if like.nbytes < _WORTH_A_FILE:
         return mx.contiguous(mx.zeros(like.shape, _dtype(like.type), stream=mx.cpu), stream=mx.cpu)
     file = _BlankFile()

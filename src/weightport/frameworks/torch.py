@@ -3,7 +3,6 @@
 import copy
 import sys
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from math import prod
 from typing import Any
 
 import numpy as np
@@ -11,16 +10,14 @@ import torch
 
 from weightport.core.dtypes import DType
 from weightport.core.errors import FormatError, LoadError
-from weightport.core.scratch import aligned_empty
 from weightport.frameworks import dtensor
 from weightport.frameworks.accelerators import cuda
 from weightport.frameworks.base import HOST, Arrays, Container, Landing, Members
 from weightport.frameworks.shards import Shard, Sharded
+from weightport.storage import system
 from weightport.tensors.regions import Shape, whole
 from weightport.tensors.strided import InMemory
 from weightport.tensors.tensor import Tensor
-
-_HUGE_PAGES_FROM = 4 << 20  # From this size NumPy asks for them and torch does not; they fill twice as fast.
 
 
 class TorchModules(Container):
@@ -161,10 +158,10 @@ def _place(like: Any, device: Any) -> Any:
 
 
 def _empty(shape: Shape, type: DType, place: Any) -> Any:
-    dtype = getattr(torch, type.name)
-    if place.type != "cpu" or prod(shape) * type.itemsize < _HUGE_PAGES_FROM:
-        return torch.empty(shape, dtype=dtype, device=place)
-    return torch.from_numpy(aligned_empty(tuple(shape), type.carrier)).view(dtype)
+    array = torch.empty(shape, dtype=getattr(torch, type.name), device=place)
+    if array.is_cpu:
+        system.prefer_huge_pages(array.data_ptr(), array.nbytes)
+    return array
 
 
 def _in_kind_of(like: Any, local: Any) -> Any:

@@ -12,6 +12,7 @@ MAX_BUFFERS = 1024  # IOV_MAX on Linux and macOS.
 O_BINARY = getattr(os, "O_BINARY", 0)
 
 _WORTH_RESERVING = 1 << 24
+_HUGE_PAGES_FROM = 4 << 20
 _seek_lock = threading.Lock()
 
 
@@ -49,6 +50,17 @@ def start_writeback(fd: int, offset: int, size: int) -> None:
     """Send written bytes to the disk now, so that the closing sync finds little left to do."""
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(fd, offset, size, os.POSIX_FADV_DONTNEED)
+
+
+def prefer_huge_pages(address: int, size: int) -> None:
+    """Make the first writes to large fresh memory cheaper. NumPy does this for its own arrays; torch and MLX do not."""
+    if sys.platform == "linux" and size >= _HUGE_PAGES_FROM:
+        import ctypes
+        import mmap
+
+        skipped = -address % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped)
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
 
 
 def sync_file(fd: int) -> None:
