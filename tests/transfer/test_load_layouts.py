@@ -166,6 +166,8 @@ def test_counters_are_dropped_and_initialized():
     pair, report = wp.load(reference, into=pair)
     assert_close(TWINS["equinox"].run("batch_norm", pair, x), TORCH.run("batch_norm", reference, x))
     assert (report.dropped, report.initialized) == (["num_batches_tracked"], ["ema_first_time_index"])
+    bare, _ = wp.load(reference, into=eqx.nn.BatchNorm(4, "batch", inference=True, mode="ema"))
+    np.testing.assert_array_equal(eqx.nn.State(bare).get(bare.ema_state_index)[1], reference.running_var)
 
 
 def test_equinox_statistics_lose_their_bias_on_the_way_out():

@@ -120,10 +120,10 @@ class Template:
 
     def unstored(self) -> list[str]:
         """The abstract arrays that are no slots, because the framework does not save them."""
-        modules = [(node, slots[0]) for node, slots in self.outermost_modules().items()]
-        return [
-            name_of((*slot.path[:-1], name)) for node, slot in modules for name in node.container.unstored(node.value)
-        ]
+        names = []
+        for node, slots in self.outermost_modules().items():
+            names += [name_of((*slots[0].path[:-1], name)) for name in node.container.unstored(node.value)]
+        return names
 
     def jax_order(self) -> list[str]:
         """The leaves' names in the order in which JAX flattens the tree, which sorts the keys of dicts."""

@@ -58,15 +58,15 @@ class TorchDevice(Device):
 
     def _send(self, item: Staged, region: Region, destination: Any) -> Any:
         """Returns the block on the device. With no destination, that is only there to be checked."""
-        pinned, view = _pinned(extents(region), item.source.type, self.place)
+        # Pinning is slow, so all blocks take buffers of one size.
+        pinned, view = _pinned(extents(region), item.source.type, self.place, _BLOCK_BYTES)
         item.source.read(region, view)
         if destination is None:
             return pinned.to(self.place).to(getattr(torch, item.tensor.type.name))
         target = destination.permute(item.order)[as_slices(region)]
         # Given the pinned block itself, torch would cast and transpose it on the host.
-        return target.copy_(
-            pinned if target.dtype == pinned.dtype and target.is_contiguous() else pinned.to(self.place)
-        )
+        is_plain = target.dtype == pinned.dtype and target.is_contiguous()
+        return target.copy_(pinned if is_plain else pinned.to(self.place))
 
 
 def _blocks(tensor: Tensor) -> Iterable[Region]:
@@ -98,7 +98,7 @@ class TorchTensor(OnDevice):
         return self.array.data_ptr()
 
     def read(self, region: Region, out: np.ndarray) -> None:
-        pinned, view = _pinned(out.shape, self.type, self.array.device)
+        pinned, view = _pinned(out.shape, self.type, self.array.device, blocks.BLOCK_BYTES)
         pinned.copy_(self.array[as_slices(region)])
         kernels.copy(out, view)
 
@@ -111,11 +111,10 @@ class TorchTensor(OnDevice):
         return TorchTensor(self.array.view(shape), self.type) if self.array.is_contiguous() else super()._reshape(shape)
 
 
-def _pinned(shape: Shape, type: DType, place: Any) -> tuple[Any, np.ndarray]:
+def _pinned(shape: Shape, type: DType, place: Any, at_least: int) -> tuple[Any, np.ndarray]:
     """A block of host memory for torch and for NumPy. Torch keeps freed pinned buffers, and hands them out again."""
     size = prod(shape) * type.itemsize
-    # Pinning is slow, so all blocks take buffers of one size.
-    memory = torch.empty(max(size, _BLOCK_BYTES), dtype=torch.uint8, device="cpu", pin_memory=place.type == "cuda")
+    memory = torch.empty(max(size, at_least), dtype=torch.uint8, device="cpu", pin_memory=place.type == "cuda")
     return memory[:size].view(getattr(torch, type.name)).view(shape), np.ndarray(shape, type.carrier, memory.numpy())
 
 

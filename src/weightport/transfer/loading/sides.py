@@ -13,7 +13,7 @@ from weightport.frameworks.conventions.layers import CUSTOM, UNKNOWN
 Key = tuple[str, ...]
 
 _SEPARATOR = re.compile(r"[./]|_(?=\d+(?:[./]|$))")
-_WRAPPERS = ("~", "cell")
+_WRAPPERS = ("~", "cell", "init")  # Haiku's constructors, recurrent layers, and Equinox's initial state.
 _LEAF_DEPTHS = (2, 1)
 
 
