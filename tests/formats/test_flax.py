@@ -109,3 +109,9 @@ def test_malformed_files_are_refused(tmp_path, data, message):
     (tmp_path / "bad").write_bytes(data)
     with pytest.raises(wp.WeightportError, match=message):
         wp.open(tmp_path / "bad")
+
+
+def test_a_list_at_the_top(tmp_path):
+    layers = [[distinct(2, 3), distinct(3)], {"w": distinct(4)}]
+    (tmp_path / "a").write_bytes(serialization.msgpack_serialize(layers))
+    assert wp.diff(tmp_path / "a", layers).ok

@@ -9,8 +9,8 @@ from tests.formats.arrays import assert_same, distinct
 NUMERIC = [code for code in range(1, 27) if code != TensorProto.STRING]
 
 
-def write(path, initializers, sparse=(), **options):
-    graph = helper.make_graph([], "graph", [], [], initializers, sparse_initializer=sparse)
+def write(path, initializers, sparse=(), nodes=(), **options):
+    graph = helper.make_graph(nodes, "graph", [], [], initializers, sparse_initializer=sparse)
     model = helper.make_model(graph, producer_name="test")
     helper.set_model_props(model, {"run": "b"})
     onnx.save(model, str(path), **options)
@@ -35,6 +35,27 @@ def test_every_data_type(tmp_path, storage):
     with wp.open(tmp_path / "a") as checkpoint:
         assert_same(checkpoint.arrays(), expected)
         assert checkpoint.metadata == {"producer_name": "test", "run": "b"}
+
+
+def constant(name, array):
+    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(array))
+
+
+def test_subgraphs_may_reuse_a_name(tmp_path):
+    arrays = {"then_branch": distinct(2, 3), "else_branch": distinct(3000)}
+    branches = {key: helper.make_graph([], key, [], [], [numpy_helper.from_array(arrays[key], "w")]) for key in arrays}
+    write(tmp_path / "a", [], nodes=[helper.make_node("If", ["flag"], ["y"], **branches)])
+    wanted = {f"y.{key}.w": arrays[key] for key in sorted(arrays)}
+    assert_same(wp.open(tmp_path / "a", from_nodes=True).arrays(), wanted)
+    assert (len(plain := wp.open(tmp_path / "a")), list(plain.extras)) == (0, list(wanted))
+
+
+def test_constants_are_the_weights_where_no_initializer_is(tmp_path):
+    nodes = [constant("conv.w", distinct(2, 3)), constant("axes", np.arange(2))]
+    write(tmp_path / "a", [], nodes=nodes)
+    assert_same(wp.open(tmp_path / "a", from_nodes=True).arrays(), {"conv.w": distinct(2, 3)})
+    write(tmp_path / "b", [numpy_helper.from_array(distinct(2), "w")], nodes=nodes)
+    assert list(wp.open(tmp_path / "b", from_nodes=True)) == ["w"]
 
 
 def test_negative_varints_and_strings(tmp_path):
@@ -77,3 +98,14 @@ def test_sparse_tensors_are_refused_by_name(tmp_path):
     write(tmp_path / "a", [], [helper.make_sparse_tensor(values, indices, [4])])
     with pytest.raises(wp.WeightportError, match="sparse"):
         wp.open(tmp_path / "a")
+
+
+def test_too_many_tensors_are_counted_ahead(tmp_path, monkeypatch):
+    monkeypatch.setattr("weightport.formats.cursor._SAMPLE_TENSORS", 10)
+    monkeypatch.setattr("weightport.formats.cursor.MAX_TENSORS", 100)
+    arrays = {f"w{index}": distinct(2) for index in range(300)}
+    write(tmp_path / "a.onnx", [numpy_helper.from_array(array, name) for name, array in arrays.items()])
+    wp.save(arrays, tmp_path / "a.msgpack")
+    for name in ("a.onnx", "a.msgpack"):
+        with pytest.raises(wp.WeightportError, match="300 tensors is past the limit"):
+            wp.open(tmp_path / name)

@@ -71,6 +71,8 @@ def test_paths_are_taken_literally_except_for_the_home_folder(tmp_path, monkeypa
         (["sam3.PT", "training_args.bin", "checkpoint_3"], "sam3.PT"),
         (["checkpoint_9", "checkpoint_10", "checkpoint_tmp", "checkpoint_11.tmp"], "checkpoint_10"),
         (["checkpoint_9.pt", "checkpoint_10.pt"], "checkpoint_10.pt"),
+        (["checkpoint_9.pt", "checkpoint_10.tmp.pt"], "checkpoint_9.pt"),
+        (["model_best.pth.tar", "log.txt"], "model_best.pth.tar"),
         (["weights.npz", "notes.txt"], "weights.npz"),
     ],
 )
@@ -78,6 +80,12 @@ def test_the_choice_in_a_folder(tmp_path, names, chosen):
     for name in names:
         marked(tmp_path / name, name)
     assert list(wp.open(tmp_path)) == [chosen]
+
+
+@pytest.mark.parametrize("source", ["", ["a.safetensors", "b.safetensors"]])
+def test_what_only_looks_like_a_source(source):
+    with pytest.raises(wp.WeightportError, match="path"):
+        wp.open(source)
 
 
 def test_an_ambiguous_or_empty_folder_lists_what_it_has(tmp_path):

@@ -29,6 +29,7 @@ source_options = _together(
     click.option("--offline", is_flag=True, help="Use only hub files that are cached."),
     click.option("--force-download", is_flag=True, help="Fetch hub files even if they are cached."),
     click.option("--dequantize", is_flag=True, help="Read quantized tensors as float32."),
+    click.option("--from-nodes", is_flag=True, help="Read the weights in ONNX subgraphs and constants too."),
     click.option("--no-verify", "verify", is_flag=True, flag_value=False, default=True, help="Skip checksums."),
 )
 

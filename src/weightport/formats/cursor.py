@@ -1,15 +1,17 @@
 """Reading a header piece by piece, where it is strewn between the tensors or its length is not known."""
 
+import re
 from struct import Struct
 from typing import Any
 
 from weightport.core.errors import FormatError
-from weightport.core.limits import MAX_HEADER_BYTES, check_limit
+from weightport.core.limits import MAX_HEADER_BYTES, MAX_TENSORS, check_limit
 from weightport.storage.files import File
 
 MAX_VALUES = 2_000_000  # A tensor takes between one and ten.
 
 _FIRST_WINDOW, _LAST_WINDOW = 1 << 12, 1 << 20
+_SAMPLE_TENSORS = 10_000
 
 
 class Cursor:
@@ -21,7 +23,7 @@ class Cursor:
         self._window = b""
         self._start = self._stop = position
         self._values, self._max_values = 0, max_values
-        self._long_bytes = 0
+        self._long_bytes = self._tensors = 0
 
     def byte(self) -> int:
         if self.position >= self._stop:
@@ -76,6 +78,15 @@ class Cursor:
         self._values += count
         if self._values > self._max_values:
             check_limit(self._values, self._max_values, "values in the header", self.file.name)
+
+    def count_tensor(self, signature: re.Pattern[bytes]) -> None:
+        """If the first tensors are so small that the rest may pass the limit, count those by their `signature`."""
+        self._tensors += 1
+        known, file = self._tensors, self.file
+        if known == _SAMPLE_TENSORS and known * file.size > MAX_TENSORS * self.position:
+            for start in range(self.position, min(file.size, self.position + MAX_HEADER_BYTES), _LAST_WINDOW):
+                known += len(signature.findall(file.read(start, min(_LAST_WINDOW, file.size - start))))
+        check_limit(known, MAX_TENSORS, "tensors", file.name)
 
     def expect(self, count: int) -> range:
         """The positions in a list of `count` values, unless it can be refused before any is read."""

@@ -1,5 +1,6 @@
 """Flax's msgpack files: one MessagePack tree whose arrays are extension values."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
@@ -24,6 +25,7 @@ from weightport.tensors.strided import Stored, check_shape
 from weightport.tensors.tensor import Tensor
 
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
+_ARRAY_START = re.compile(rb"\x01\x93[\x90-\x9f]")  # The code, a list of three, and the shape.
 _TUPLE = 4  # Orbax's addition.
 _NOTE = ord("w")  # Our metadata. Flax passes over extension codes that it does not know.
 _CHUNKED = "__msgpack_chunked_array__"
@@ -35,6 +37,8 @@ def sniff(head: bytes, file: File) -> bool:
     kind = msgpack.kind_of(head[0]) if len(head) > 2 else None
     if kind == "extension":
         return any(bytes([code, 0x93]) in head[1:7] for code in (_ARRAY, _SCALAR))
+    if kind == "array":
+        return _ARRAY_START.search(head) is not None
     if kind != "map" or head[0] == 0x80:  # An empty map is also how a pickle starts.
         return False
     first_key = head[{0xDE: 3, 0xDF: 5}.get(head[0], 1) :][:1]
@@ -83,6 +87,7 @@ class TreeUnpacker(msgpack.Unpacker):
 
     def _array(self, length: int, name: str, depth: int) -> Tensor | Opaque:
         start = self.position
+        self.count_tensor(_ARRAY_START)
         self.file.require(start, length, f"tensor {name!r}")
         # Models repeat a few shapes many times, so the last description of this length usually fits again.
         if length not in self._known or self.peek(len(self._known[length][0])) != self._known[length][0]:

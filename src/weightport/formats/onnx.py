@@ -1,9 +1,9 @@
-"""ONNX: the initializers of a model's main graph, inside its protobuf or in files beside it."""
+"""ONNX: the initializers of a model's graphs, inside its protobuf or in files beside it."""
 
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from math import prod
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from weightport.core.dtypes import DTYPES, DType
 from weightport.core.errors import FormatError, NotFoundError
-from weightport.core.limits import MAX_TENSORS, check_limit
+from weightport.core.limits import MAX_DEPTH, check_limit
 from weightport.core.optional import require
 from weightport.formats import protobuf
 from weightport.formats.common import check_size
@@ -36,11 +36,18 @@ _TYPE_NAMES = (
 _TYPES = dict(enumerate(_TYPE_NAMES.split()))
 _BIT_PACKED = {"uint4", "int4", "float4_e2m1fn", "uint2", "int2"}
 
-# Field numbers in ModelProto, GraphProto and TensorProto.
+# Field numbers in ModelProto, GraphProto, NodeProto, AttributeProto and TensorProto.
 _IR_VERSION, _GRAPH, _OPSET, _PROPERTY = 1, 7, 8, 14
 _MODEL_TEXTS = {2: "producer_name", 3: "producer_version"}
-_INITIALIZER, _SPARSE_INITIALIZER = 5, 15
+_NODE, _INITIALIZER, _SPARSE_INITIALIZER = 1, 5, 15
+_OUTPUT, _OP_TYPE, _ATTRIBUTE = 2, 4, 5
+_ATTRIBUTE_NAME, _VALUE, _SUBGRAPH = 1, 5, 6
 _DIMS, _DATA_TYPE, _NAME, _RAW_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 1, 2, 8, 9, 13, 14
+_TYPE_AND_NAME = re.compile(rb"\x10[\x01-\x1a]\x42")
+# Most nodes can be passed over unparsed: these are the op types that hold graphs or a tensor.
+_WITH_GRAPHS = re.compile(rb"\x22(\x02If|\x04Loop|\x04Scan)")
+_WITH_TENSORS = re.compile(_WITH_GRAPHS.pattern + rb"|\x22\x08Constant")
+_SMALL_NODE_BYTES = 4096
 # A packed list of floats or doubles has the same bytes as raw data.
 _FLOAT_LISTS = {"float32": 4, "complex64": 4, "float64": 10, "complex128": 10}
 
@@ -53,9 +60,14 @@ class _Initializer:
     shape: tuple[int, ...] = ()
     code: int = 0
     is_external: bool = False
+    in_node: bool = False
     external: dict[str, str] = field(default_factory=dict)
     data: dict[int, Field | None] = field(default_factory=dict)
     """The other fields, by number; None for one that comes in pieces."""
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in _TYPES.get(self.code, "")
 
 
 def sniff(head: bytes, file: File) -> bool:
@@ -63,7 +75,9 @@ def sniff(head: bytes, file: File) -> bool:
 
 
 def read(file: File, request: Request) -> Checkpoint:
-    metadata, initializers = _parse_model(Cursor(file))
+    metadata, initializers = _parse_model(Cursor(file), constants=False)
+    if not any(entry.is_float for entry in initializers):  # Some exporters keep the weights in Constant nodes.
+        metadata, initializers = _parse_model(Cursor(file), constants=True)
     tensors: dict[str, Tensor] = {}
     extras = Extras()
     with ExitStack() as opened:
@@ -82,12 +96,14 @@ def read(file: File, request: Request) -> Checkpoint:
                 raise FormatError(f"{file.name} is damaged: two initializers have the name {entry.name!r}.")
             if _TYPES.get(entry.code) == "string":
                 extras[entry.name] = Opaque("array of strings")
+            elif entry.in_node and not request.from_nodes:
+                extras[entry.name] = Opaque("tensor inside a node: read it with from_nodes=True (--from-nodes)")
             else:
                 tensors[entry.name] = _tensor(entry, file, open_beside)
         return Checkpoint(tensors, "onnx", metadata, extras, closers=(opened.pop_all().close,))
 
 
-def _parse_model(cursor: Cursor) -> tuple[dict[str, str], list[_Initializer]]:
+def _parse_model(cursor: Cursor, constants: bool) -> tuple[dict[str, str], list[_Initializer]]:
     metadata: dict[str, str] = {}
     initializers: list[_Initializer] = []
     seen: dict[int, int] = {}
@@ -95,7 +111,7 @@ def _parse_model(cursor: Cursor) -> tuple[dict[str, str], list[_Initializer]]:
         cursor.admit(1)
         seen[found.number] = found.value
         if found.number == _GRAPH:
-            initializers += _parse_graph(cursor, found)
+            initializers += _parse_graph(cursor, found, constants, depth=0)
         elif found.number == _PROPERTY:
             metadata |= _parse_pair(cursor, found)
         elif found.number in _MODEL_TEXTS and found.value:
@@ -106,16 +122,41 @@ def _parse_model(cursor: Cursor) -> tuple[dict[str, str], list[_Initializer]]:
     return metadata, initializers
 
 
-def _parse_graph(cursor: Cursor, graph: Field) -> list[_Initializer]:
-    initializers = []
+def _parse_graph(cursor: Cursor, graph: Field, constants: bool, depth: int) -> list[_Initializer]:
+    check_limit(depth, MAX_DEPTH, "levels of nesting", cursor.file.name)
+    initializers, wanted = [], _WITH_TENSORS if constants else _WITH_GRAPHS
     for found in protobuf.children(cursor, graph):
         cursor.admit(1)
         if found.number == _INITIALIZER:
             initializers.append(_parse_initializer(cursor, found))
-            check_limit(len(initializers), MAX_TENSORS, "tensors", cursor.file.name)
+            cursor.count_tensor(_TYPE_AND_NAME)
+        elif found.number == _NODE and (found.value > _SMALL_NODE_BYTES or wanted.search(cursor.peek(found.value))):
+            initializers += _parse_node(cursor, found, constants, depth)
         elif found.number == _SPARSE_INITIALIZER:
             raise FormatError(f"{cursor.file.name} holds sparse tensors, which we do not read. Export it dense.")
     return initializers
+
+
+def _parse_node(cursor: Cursor, node: Field, constants: bool, depth: int) -> list[_Initializer]:
+    """A constant has the name of its output. Subgraphs may reuse names, so theirs start `output.attribute.`."""
+    texts: dict[int, str] = {}
+    entries: list[_Initializer] = []
+    for found in protobuf.children(cursor, node):
+        cursor.admit(1)
+        if found.number in (_OUTPUT, _OP_TYPE):
+            texts.setdefault(found.number, protobuf.text(cursor, found))
+        elif found.number == _ATTRIBUTE:
+            name = texts.get(_OUTPUT, "")
+            for part in protobuf.children(cursor, found):
+                if part.number == _ATTRIBUTE_NAME:
+                    name += f".{protobuf.text(cursor, part)}"
+                elif part.number == _SUBGRAPH:
+                    inner = _parse_graph(cursor, part, constants, depth + 1)
+                    entries += [replace(entry, name=f"{name}.{entry.name}") for entry in inner]
+                elif part.number == _VALUE and constants and texts.get(_OP_TYPE) == "Constant":
+                    constant = replace(_parse_initializer(cursor, part), name=texts.get(_OUTPUT, ""))
+                    entries += [constant] * constant.is_float
+    return [replace(entry, in_node=True) for entry in entries]
 
 
 def _parse_initializer(cursor: Cursor, message: Field) -> _Initializer:

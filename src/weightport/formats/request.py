@@ -11,4 +11,5 @@ class Request:
 
     location: Location
     verify: bool = True
+    from_nodes: bool = False
     is_shard: bool = False

@@ -25,21 +25,32 @@ class OpenOptions(StoreOptions, total=False):
 
     verify: bool
     dequantize: bool
+    from_nodes: bool
 
 
 @collector_paused()
-def open(source: Any, *, verify: bool = True, dequantize: bool = False, **store: Unpack[StoreOptions]) -> Checkpoint:
+def open(
+    source: Any,
+    *,
+    verify: bool = True,
+    dequantize: bool = False,
+    from_nodes: bool = False,
+    **store: Unpack[StoreOptions],
+) -> Checkpoint:
     """A lazy view of a file, a folder, a URL, `hf://org/name[/file]`, a model or a tree of arrays.
 
     The format is found from the content. Checksums are verified as tensors are read, unless `verify` is false.
-    With `dequantize`, quantized tensors appear as float32.
+    With `dequantize`, quantized tensors appear as float32. With `from_nodes`, an ONNX model also gives the weights
+    in its subgraphs and constants.
     """
     if unknown := store.keys() - StoreOptions.__annotations__:
         raise TypeError(f"Unexpected keyword argument {unknown.pop()!r}.")
     if isinstance(source, Checkpoint):
         checkpoint = source
     elif isinstance(source, str | os.PathLike):
-        checkpoint = restore_skeleton(_open_location(Request(locate(source, store), verify)))
+        checkpoint = restore_skeleton(_open_location(Request(locate(source, store), verify, from_nodes)))
+    elif isinstance(source, list | tuple) and source and all(isinstance(one, str | os.PathLike) for one in source):
+        raise FormatError("A list of paths is no source. For shards, name their folder or their index.")
     else:
         from weightport import frameworks
 

@@ -25,6 +25,8 @@ class StoreOptions(TypedDict, total=False):
 
 
 def locate(address: Address, options: StoreOptions | None = None) -> Location:
+    if address == "":  # As an unset variable gives. pathlib would take it for the working folder.
+        raise NotFoundError('The path is empty. For the working folder, write ".".')
     # pathlib turns `s3://a/b` into `s3:/a/b`.
     slashes = "//" if isinstance(address, str) else "//?"
     match = re.fullmatch(rf"((?:\w+::)*[A-Za-z][\w+.-]+):{slashes}(.*)", os.fspath(address), re.DOTALL)

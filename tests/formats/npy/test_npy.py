@@ -39,7 +39,16 @@ def test_a_truncated_file(tmp_path, length):
         wp.open(tmp_path / "a.npy")
 
 
-def test_objects_are_refused_unread(tmp_path):
+def test_a_saved_dict_gives_its_arrays(tmp_path):
+    tree = {"conv": [np.arange(6.0).reshape(2, 3), np.ones(3)], "step": 3}
+    np.save(tmp_path / "a.npy", tree)
+    np.savez_compressed(tmp_path / "a.npz", params=tree, bias=np.ones(2))
+    assert wp.diff(tmp_path / "a.npy", tree).ok
+    assert wp.diff(tmp_path / "a.npz", {"params": tree, "bias": np.ones(2)}).ok
+    assert wp.open(tmp_path / "a.npz").extras == {"params.step": 3}
+
+
+def test_objects_without_arrays_are_refused(tmp_path):
     np.save(tmp_path / "a.npy", {"w": 1})
-    with pytest.raises(wp.WeightportError, match="never unpickled"):
+    with pytest.raises(wp.WeightportError, match="holds no tensors"):
         wp.open(tmp_path / "a.npy")

@@ -95,8 +95,9 @@ def test_a_path_in_the_index_cannot_leave_the_folder(tmp_path, sharded):
         wp.open(tmp_path)
 
 
-def test_the_safetensors_serialization_is_refused_by_name(tmp_path):
+def test_the_safetensors_serialization_is_read(tmp_path):
     writer = dcp.FileSystemWriter(tmp_path, serialization_format=SerializationFormat.SAFETENSORS)
-    dcp.save({"w": torch.ones(4)}, storage_writer=writer)
-    with pytest.raises(wp.WeightportError, match="SAFETENSORS"):
-        wp.open(tmp_path)["w"].numpy()
+    state = {"a": {"w": torch.arange(6.0).reshape(2, 3)}, "count": torch.tensor(7), "step": 3}
+    dcp.save(state, storage_writer=writer)
+    assert wp.diff(tmp_path, state).ok
+    assert wp.open(tmp_path).extras["step"] == 3

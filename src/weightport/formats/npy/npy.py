@@ -1,14 +1,16 @@
 """npy files. Several records in a row are what Equinox's `tree_serialise_leaves` writes: leaves with no names."""
 
 import json
+from dataclasses import replace
 from functools import partial
 from typing import Any, BinaryIO
 
 from weightport.core.errors import FormatError
 from weightport.core.limits import MAX_TENSORS, check_limit
 from weightport.formats.npy.records import MAGIC, TextBudget, read_header
+from weightport.formats.pickles import plain
 from weightport.formats.request import Request
-from weightport.storage.files import File
+from weightport.storage.files import File, Window
 from weightport.tensors.checkpoint import Checkpoint
 
 _MAX_PREAMBLE_BYTES = 1 << 16
@@ -27,6 +29,10 @@ def _preamble(file: File) -> bytes:
 
 def read(file: File, request: Request) -> Checkpoint:
     preamble = _preamble(file)
+    header, description = read_header(partial(_peek, file.stream(), len(preamble)), file.name, "0")
+    if description.is_pickled and not preamble:  # What `np.save` makes of a dict of arrays.
+        pickle = Window(file, len(header), file.size - len(header), file.name)
+        return replace(plain.read(pickle, request), format="npy")
     values = _read_records(file, len(preamble))
     if not preamble:
         tree, format = (values[0], "npy") if len(values) == 1 else (values, "npy-sequence")
@@ -47,8 +53,8 @@ def _read_records(file: File, offset: int) -> list[Any]:
         header, description = read_header(partial(_peek, stream, offset), file.name, name)
         if description.type is None and not description.is_text:
             raise FormatError(
-                f"{file.name}: array {name} holds Python objects, dates or structures, which are never unpickled or "
-                "read. Save plain arrays with np.savez."
+                f"{file.name}: array {name} holds objects, dates or structures, which are no tensors. "
+                "Save plain arrays with np.savez."
             )
         offset += len(header)
         file.require(offset, description.nbytes, f"array {name}")

@@ -1,5 +1,6 @@
-"""npz: a zip file of npy records. Text becomes extras; objects are pickles, and stay unread."""
+"""npz: a zip file of npy records. Text becomes extras. Objects are pickles, which may hold more arrays."""
 
+import re
 from functools import partial
 from typing import Any
 
@@ -7,19 +8,20 @@ from weightport.core.errors import FormatError
 from weightport.engine.layout import Layout
 from weightport.formats.common import cannot_hold
 from weightport.formats.npy.records import MAGIC, TextBudget, encode_header, read_header
+from weightport.formats.pickles.plain import read_pickle
 from weightport.formats.request import Request
 from weightport.formats.zip.archive import Archive
 from weightport.formats.zip.directory import Member, member_names
 from weightport.formats.zip.metadata import read_metadata
 from weightport.formats.zip.writing import NewMember, zip_layout
-from weightport.storage.files import File
+from weightport.storage.files import File, MemoryFile
 from weightport.tensors.checkpoint import Checkpoint
 from weightport.tensors.extras import Extras, Opaque
 from weightport.tensors.skeleton import with_skeleton
 from weightport.tensors.tensor import Tensor
 
 _SUFFIX = ".npy"
-_FINDER_LITTER = "__MACOSX/"
+_FINDER_LITTER = re.compile(r"__MACOSX/(.*/)?\._")
 
 
 def sniff(head: bytes, file: File) -> bool:
@@ -29,26 +31,34 @@ def sniff(head: bytes, file: File) -> bool:
 
 def read(file: File, request: Request) -> Checkpoint:
     archive, budget = Archive(file, request.verify), TextBudget(file.name)
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, Any] = {}
     others: dict[str, Any] = {}
     for member in archive.members.values():
         name = member.name.removesuffix(_SUFFIX)
-        if name.startswith(_FINDER_LITTER) or member.name.endswith("/"):
+        if _FINDER_LITTER.match(name) or member.name.endswith("/"):
             continue
-        if name in tensors or name in others:
-            raise FormatError(f"{file.name} has two members for the name {name!r}. Remove one.")
         is_record = name != member.name or archive.peek(member, len(MAGIC)) == MAGIC
         value = _read_record(archive, member, name, budget) if is_record else Opaque("file")
-        if isinstance(value, Tensor):
-            tensors[name] = value
-        else:
-            others[name] = value
+        for key, leaf in _leaves(name, value):
+            if key in tensors or key in others:
+                raise FormatError(f"{file.name} has two members for the name {key!r}. Remove one.")
+            (tensors if isinstance(leaf, Tensor) else others)[key] = leaf
     return Checkpoint(tensors, "npz", read_metadata(archive), Extras(others), origin=file.name)
+
+
+def _leaves(name: str, value: Any) -> list[tuple[str, Any]]:
+    if type(value) is not Checkpoint:
+        return [(name, value)]
+    return [(f"{name}.{key}" if key else name, leaf) for key, leaf in (*value.items(), *value.extras.items())]
 
 
 def _read_record(archive: Archive, member: Member, name: str, budget: TextBudget) -> Any:
     where = archive.file.name
     header, description = read_header(partial(archive.peek, member), where, name)
+    if description.is_pickled:
+        # It is read whole. Weights hardly compress, so what inflates beyond that counts as text.
+        budget.spend_bytes(max(0, member.size - 4 * member.stored_size))
+        return read_pickle(MemoryFile(archive.read(member)[len(header) :], where)) or Opaque("numpy.ndarray")
     if description.type is None and not description.is_text:
         return Opaque("numpy.ndarray")
     if len(header) + description.nbytes != member.size:

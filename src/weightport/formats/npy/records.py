@@ -57,6 +57,10 @@ class Description:
     def is_text(self) -> bool:
         return self.code[:1] in ("U", "S")
 
+    @property
+    def is_pickled(self) -> bool:
+        return self.code.startswith("O")
+
     @cached_property
     def nbytes(self) -> int:
         """The size of a tensor or of text."""
@@ -99,7 +103,10 @@ class TextBudget:
         self._where, self._spent = where, 0
 
     def spend(self, description: Description) -> None:
-        self._spent += description.nbytes + 64 * prod(filter(None, description.shape))
+        self.spend_bytes(description.nbytes + 64 * prod(filter(None, description.shape)))
+
+    def spend_bytes(self, count: int) -> None:
+        self._spent += count
         check_limit(self._spent, MAX_HEADER_BYTES, "bytes of text", self._where)
 
 

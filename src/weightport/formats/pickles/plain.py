@@ -19,14 +19,18 @@ def sniff(head: bytes, file: File) -> bool:
 
 
 def read(file: File, request: Request) -> Checkpoint:
+    checkpoint = read_pickle(file)
+    if not checkpoint:
+        raise FormatError(f"{file.name} is a pickle that holds no tensors. Nothing in it was run.")
+    return checkpoint
+
+
+def read_pickle(file: File) -> Checkpoint:
     stream = file.stream()
     pickled = unpickle(stream, file.size, file.name)
     if stream.tell() < file.size:
         raise FormatError(f"{file.name} is damaged, or is no checkpoint: more follows its first pickle.")
-    checkpoint = _PlainUnfolder(pickled, _no_storages).checkpoint(format="pickle")
-    if not checkpoint:
-        raise FormatError(f"{file.name} is a pickle that holds no tensors. Nothing in it was run.")
-    return checkpoint
+    return _PlainUnfolder(pickled, _no_storages).checkpoint(format="pickle")
 
 
 def _no_storages(key: str, name: str) -> Storage:

@@ -66,7 +66,7 @@ def _describe(dtype: Node, shape: Any, fortran_order: bool) -> Description:
 def _array(unfolder: Unfolder, description: Description, content: Any, name: str) -> Any:
     where = unfolder.where
     description.check(where, name)
-    if description.code.startswith("O"):
+    if description.is_pickled:
         return unfolder.unfold(content if description.shape else content[0], name)
     if description.type is None and not description.is_text:
         return Opaque("numpy.ndarray")

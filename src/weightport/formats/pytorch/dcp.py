@@ -1,9 +1,10 @@
-"""torch.distributed.checkpoint (DCP) folders: a pickled index, and files of chunks, each a whole torch zip file."""
+"""torch.distributed.checkpoint (DCP) folders: a pickled index, and files of chunks, one for each rank."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
@@ -18,11 +19,10 @@ from weightport.formats.pickles.machine import unpickle
 from weightport.formats.pickles.standard import STANDARD_READERS, first_argument
 from weightport.formats.pickles.trees import Unfolder
 from weightport.formats.pytorch import SAVED_BY_TORCH
-from weightport.formats.pytorch.chunks import Chunk, read_saved
+from weightport.formats.pytorch.chunks import Chunk, RankFile
 from weightport.formats.pytorch.dtypes import TORCH_TYPES
 from weightport.formats.pytorch.storages import unsupported
 from weightport.formats.request import Request
-from weightport.storage.files import File, Window
 from weightport.storage.locations import Location
 from weightport.tensors.checkpoint import Checkpoint
 from weightport.tensors.derived import zeros
@@ -32,6 +32,7 @@ from weightport.tensors.tensor import Tensor
 _INDEX = re.compile(r"(__\d+)?\.metadata")
 _Shape = Annotated[tuple[Annotated[int, msgspec.Meta(ge=0)], ...], msgspec.Meta(max_length=MAX_RANK)]
 _Path = Annotated[tuple[str | int, ...], msgspec.Meta(max_length=MAX_DEPTH)]
+_Openers = Mapping[tuple[str, Any], Callable[[], Any]]
 
 
 class _Box(msgspec.Struct):
@@ -83,10 +84,10 @@ def read_folder(request: Request) -> Checkpoint:
         for path in dict.fromkeys(span.relative_path for span in index.storage_data.values()):
             if not (folder / path).is_file():
                 raise NotFoundError(f"{folder} lacks {path!r}, which its index names. Fetch every rank's files.")
-            files[path] = (folder / path).open()
-            opened.callback(files[path].close)
-        spans = {key: _window(files[span.relative_path], span, key[0]) for key, span in index.storage_data.items()}
-        values = {name: _value(name, entry, spans, request) for name, entry in index.state_dict_metadata.items()}
+            files[path] = RankFile((folder / path).open(), request)
+            opened.callback(files[path].file.close)
+        spans = {key: _opener(files[span.relative_path], span, key[0]) for key, span in index.storage_data.items()}
+        values = {name: _value(name, entry, spans, str(folder)) for name, entry in index.state_dict_metadata.items()}
         tree = _nest(values, index.planner_data or {})
         checkpoint = Checkpoint.from_tree(tree, str(folder), format="torch-dcp", metadata=dict(SAVED_BY_TORCH))
         return replace(checkpoint, closers=(opened.pop_all().close,))
@@ -121,35 +122,37 @@ def _read_index(location: Location) -> _Index:
         file.close()
 
 
-def _window(file: File, span: _Span, name: str) -> File:
+def _opener(rank: RankFile, span: _Span, name: str) -> Callable[[], Any]:
+    file = rank.file
     if span.transform_descriptors:
         raise FormatError(
             f"{file.name}: {name!r} was saved through {', '.join(span.transform_descriptors)!r}, which weightport "
             "cannot undo. In torch, save it again without stream extensions."
         )
     file.require(span.offset, span.length, f"a chunk of {name!r}")
-    return Window(file, span.offset, span.length, f"{file.name} (at {name!r})")
+    return partial(rank.value, name, span.offset, span.length)
 
 
-def _value(name: str, entry: _TensorEntry | None, spans: Mapping[Any, File], request: Request) -> Any:
+def _value(name: str, entry: _TensorEntry | None, spans: _Openers, where: str) -> Any:
     if entry is not None:
-        return _tensor(name, entry, spans, request)
+        return _tensor(name, entry, spans, where)
     if (name, None) not in spans:
-        raise FormatError(f"{request.location} is damaged: its index does not say where {name!r} is. Get a fresh copy.")
-    return read_saved(spans[name, None], request)
+        raise FormatError(f"{where} is damaged: its index does not say where {name!r} is. Get a fresh copy.")
+    return spans[name, None]()
 
 
-def _tensor(name: str, entry: _TensorEntry, spans: Mapping[Any, File], request: Request) -> Tensor:
+def _tensor(name: str, entry: _TensorEntry, spans: _Openers, where: str) -> Tensor:
     dtype = getattr(entry.properties[0], "kind", "of an unknown type")
     type = TORCH_TYPES.get(dtype)
     if type is None or type.kind == "packed":
-        raise unsupported(str(request.location), f"tensor {name!r}", dtype)
-    check_shape(entry.size, str(request.location), name)
+        raise unsupported(where, f"tensor {name!r}", dtype)
+    check_shape(entry.size, where, name)
     if 0 in entry.size:
         return zeros(entry.size, type)
     boxes = {box.offsets: box.sizes for box in entry.chunks}  # Several ranks may have saved the same one.
-    chunks = [(at, Chunk(spans[name, at], sizes, type, request)) for at, sizes in boxes.items() if (name, at) in spans]
-    return mosaic(chunks, entry.size, str(request.location), name)
+    place = f"{where} (at {name!r})"
+    chunks = [(at, Chunk(spans[name, at], sizes, type, place)) for at, sizes in boxes.items() if (name, at) in spans]
+    return mosaic(chunks, entry.size, where, name)
 
 
 def _nest(values: Mapping[str, Any], recorded: Mapping[str, trees.TreePath]) -> Any:
