@@ -83,3 +83,13 @@ def test_a_rule_that_a_param_switches_off_need_not_match():
     assert list(switched.plan(named("w")).checkpoint) == ["w"]
     with pytest.raises(wp.RecipeError, match="'head' matches nothing"):
         switched.plan(named("w"), {"with_head": "true"})
+
+
+def test_a_value_that_must_agree_with_the_config(tmp_path):
+    strict = rules({"from": "w", "to": "w{heads}"}, params={"heads": {"config": "n_head", "must_agree": True}})
+    wp.save({"w": counting(2)}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"n_head": 4}))
+    assert list(strict.plan(tmp_path, {"heads": "4"}).checkpoint) == ["w4"]
+    assert list(strict.plan(tmp_path, {"heads": 2}, config={}).checkpoint) == ["w2"]
+    with pytest.raises(wp.WeightportError, match="heads=2 contradicts the source's config, which says 4"):
+        strict.plan(tmp_path, {"heads": 2})

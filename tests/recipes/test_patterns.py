@@ -36,8 +36,6 @@ def renamed(source, target, *names):
         ("b_{i:02}/b_{i:02}_n", "b.{i}", "b_07/b_07_n", "b.7"),
         ("b_{i:02}/b_{i:02}_n", "b.{i}", "b_07/b_08_n", None),
         ("b.{i}", "b_{i:03}", "b.7", "b_007"),
-        ("p.{order[k]}.w", "p.{k}", "p.audio.w", "p.1"),
-        ("p.{order[k]}.w", "p.{k}", "p.video.w", None),
         ("p.{k}", "{root}.{order[k]}", "p.0", "model.text"),
         ("{bert.|}x.{weight|gamma}", "x", "x.gamma", "x"),
         ("a.w | b.w", "c", "b.w", "c"),
@@ -93,3 +91,8 @@ def test_many_wildcards_do_not_backtrack_for_ever(wildcard):
 def test_malformed_patterns_are_refused(source, target, message):
     with pytest.raises(wp.RecipeError, match=re.escape(message)):
         renamed(source, target, "a.1")
+
+
+def test_a_member_of_a_list_gives_its_position():
+    found = renamed("p.{order[k]}.w", "p.{k}", "p.audio.w", "p.text.w", "p.video.w")
+    assert found == {"p.audio.w": "p.1", "p.text.w": "p.0"}

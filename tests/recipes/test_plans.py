@@ -173,3 +173,15 @@ def test_names_cannot_grow_without_bound():
     doubling = [{"rules": [{"from": "{x}", "to": f"{{x}}{{x}}{step}"}]} for step in range(40)]
     with pytest.raises(wp.RecipeError, match="longer than 4,096 characters"):
         as_recipe(doubling).plan(named("a"))
+
+
+def test_uniform_layers_have_one_shape():
+    with pytest.raises(wp.WeightportError, match=r"'1.w' is \[3\] but '0.w' is \[2\]"):
+        rules({"from": "{i}.w", "to": "w{i}"}, uniform="i").plan({"0.w": np.ones(2), "1.w": np.ones(3)})
+
+
+@pytest.mark.parametrize(("listed", "fault"), [("a,x,b", "'x' but the source has no tensor"), ("a,a,b", "'a' twice")])
+def test_a_list_member_without_tensors_would_shift_the_rest(listed, fault):
+    numbering = rules({"from": "{kinds[k]}.w", "to": "{k}.w"}, params={"kinds": {"type": "list"}})
+    with pytest.raises(wp.WeightportError, match=fault):
+        numbering.plan(named("a.w", "b.w"), {"kinds": listed})

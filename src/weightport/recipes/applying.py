@@ -59,6 +59,7 @@ class Application:
         matches, idle = self._match()
         self._settle_rest(origin, may_leave, idle)
         self._check_uniform(matches)
+        self._check_lists(matches)
         for bound, contexts in matches:
             if bound.rule.same_as:
                 with citing(bound.rule.where):
@@ -123,6 +124,8 @@ class Application:
         near = next(filter(None, (closest(text, sorted(self._waiting) or self._tensors) for text in spellings)), None)
         conditions = f" where {' and '.join(condition.text for condition in rule.when)}" if rule.when else ""
         hint = f" The nearest name is {near!r}." if near else ""
+        if any("*" in part for spelling in rule.source.spellings for part in spelling if isinstance(part, str)):
+            hint = " A * is plain text: {x} stands for one segment, and {x...} for several."
         return (
             f"{rule.where}: {rule.source.text!r} matches nothing in {origin}{conditions}.{hint} "
             "Correct the rule, or mark it `optional: true`."
@@ -136,6 +139,18 @@ class Application:
             for bound, contexts in users:
                 with citing(bound.rule.where):
                     bound.check_uniform(contexts, capture, layers)
+
+    def _check_lists(self, matches: Matches) -> None:
+        """A member of a list param that no name has would shift the positions of those after it."""
+        found: dict[str, set[int]] = {}
+        for bound, contexts in matches:
+            for param, capture in bound.rule.source.lists:
+                found.setdefault(param, set()).update(context.captures[capture] for context in contexts)
+        for param, positions in found.items():
+            for position, member in enumerate(members := self.environment.params(param)):
+                if position not in positions:
+                    fault = "twice" if members.count(member) > 1 else "but the source has no tensor for it"
+                    raise RecipeError(f"{self.stage.document.origin}: the param {param!r} lists {member!r} {fault}.")
 
     def _guard_twins(self, bound: BoundRule, contexts: list[Context]) -> None:
         """Have the tensor that stays check, as it is read, that the dropped one was its copy."""

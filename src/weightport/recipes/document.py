@@ -23,6 +23,7 @@ _MAX_NODES = 200_000
 _MARKER = re.compile(r"^---[ \t]*\n?", re.MULTILINE)
 _QUOTE_BRACES = 'YAML reads a bare { as a mapping, so put the pattern in quotes: "{path...}.weight".'
 _KEYS = {"rules": RuleSpec, "params": ParamSpec}
+_COLLECTIONS = ("params", "strip", "replace", "rules", "metadata", "ops")
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,8 @@ class Document:
                 f"{self.cite(*path, unknown[1])}: unknown key {unknown[1]!r}. {choices(unknown[1], known)}"
             )
         key = next((key for key in reversed(path) if not str(key).isdecimal()), "the recipe")
-        hint = ""
-        if problem.startswith("Expected `str") and not problem.endswith("`null`"):
+        hint = " Write error, keep or drop." if key == "otherwise" else ""
+        if not hint and problem.startswith("Expected `str") and not problem.endswith("`null`"):
             hint = (
                 f" {_QUOTE_BRACES}" if problem.endswith("`object`") else " Put a name that is not plain text in quotes."
             )
@@ -127,7 +128,17 @@ def parse_documents(text: str, origin: str) -> Iterator[Document]:
     cuts = [_between(text, before.end_mark.index, after.start_mark.index) for before, after in pairwise(nodes)]
     starts, ends = [0, *(start for _, start in cuts)], [*(end for end, _ in cuts), None]
     for node, data, start, end in zip(nodes, contents, starts, ends, strict=True):
-        yield Document(data, origin, text[start:end], node)
+        yield Document(_without_blanks(data), origin, text[start:end], node)
+
+
+def _without_blanks(data: Any) -> Any:
+    """A key with nothing after it, as when its lines are commented out, is as good as absent."""
+    if not isinstance(data, dict):
+        return data
+    data = {key: value for key, value in data.items() if value is not None or key not in _COLLECTIONS}
+    if isinstance(data.get("rules"), list):
+        data["rules"] = [_without_blanks(rule) for rule in data["rules"]]
+    return data
 
 
 def _between(text: str, start: int, end: int) -> tuple[int, int]:
@@ -158,4 +169,6 @@ def _malformed(error: Exception, text: str, origin: str) -> RecipeError:
         return RecipeError(f"{origin} is not valid YAML: {problem}.")
     line = "".join(text.split("\n")[mark.line : mark.line + 1])
     hint = f" {_QUOTE_BRACES}" if re.search(r"\{[^{}:]*\}", line) else ""
+    if "\t" in line:
+        hint = " Use spaces, not tabs."
     return RecipeError(f"{origin}, line {mark.line + 1}: not valid YAML: {str(error.problem)[:200]}.{hint}")  # type: ignore[attr-defined]

@@ -138,11 +138,13 @@ class BoundRule:
         return {name: sum(map(len, template.literals)) for template, name in fitting}
 
     def check_uniform(self, contexts: list[Context], capture: str, layers: int) -> None:
-        """Whatever the rule takes from one layer, it must find in all."""
-        found: dict[tuple[tuple[str, object], ...], set[object]] = {}
+        """Whatever the rule takes from one layer, it must find in all, and in the same shape."""
+        found: dict[tuple[tuple[str, object], ...], dict[object, Context]] = {}
         for context in contexts:
             others = tuple(item for item in context.captures.items() if item[0] != capture)
-            found.setdefault(others, set()).add(context(capture))
+            layer = found.setdefault(others, {})
+            layer[context(capture)] = context
+            _check_alike(next(iter(layer.values())), context)
         for others, indices in found.items():
             if (gap := next((index for index in range(layers) if index not in indices), None)) is not None:
                 name = self.templates(self.rule.source)[0][0].render({**dict(others), capture: gap})
@@ -183,6 +185,15 @@ class BoundRule:
             return [spellings[choice % len(spellings)].render(context.captures) for spellings, choice in chosen]
 
         return backwards if self.rule.inverted else forwards
+
+
+def _check_alike(first: Context, other: Context) -> None:
+    for position, (wanted, found) in enumerate(zip(first.tensors, other.tensors, strict=True)):
+        if found.shape != wanted.shape:
+            raise RecipeError(
+                f"{other.sources[position][0]!r} is {list(found.shape)} but {first.sources[position][0]!r} is "
+                f"{list(wanted.shape)}, and the layers should be alike."
+            )
 
 
 def _unexpected(condition: Expression, when: tuple[Expression, ...], context: Context) -> RecipeError:

@@ -67,12 +67,23 @@ class Params:
         self._functions = {"has": cache(self._has), "shape_of": self._shape_of}
         self._finding: set[str] = set()
         self.known = {name: _checked(name, specs[name], value) for name, value in given.items() if name in specs}
+        for name in self.known.keys() - recorded.keys():
+            self._check_agreement(name)
         for name, value in recorded.items():
             if self.known.setdefault(name, value) != value:
                 raise RecipeError(
                     f"the source was made with {name}={value}, so it cannot be undone with {name}={self.known[name]}. "
                     "Leave the param out."
                 )
+
+    def _check_agreement(self, name: str) -> None:
+        spec = self._specs[name]
+        found = self._settings.find(listed(spec.config)) if spec.must_agree else None
+        if found is not None and _checked(name, spec, found) != self.known[name]:
+            raise RecipeError(
+                f"{name}={self.known[name]} contradicts the source's config, which says {found}, and would scramble "
+                "the weights. Leave the param out, or give the right config with --config FILE (config= in Python)."
+            )
 
     def __contains__(self, name: str) -> bool:
         return name in self._specs

@@ -69,10 +69,18 @@ class Pattern:
         return frozenset().union(*map(captures_of, self.spellings))
 
     @property
+    def _fields(self) -> list[Field]:
+        return [part for spelling in self.spellings for part in spelling if isinstance(part, Field)]
+
+    @property
+    def lists(self) -> set[tuple[str, str]]:
+        """For each `{modalities[k]}`, the param and the capture."""
+        return {(field.listed_in, min(field.captures)) for field in self._fields if field.listed_in}
+
+    @property
     def integers(self) -> frozenset[str]:
         """The captures that are used as numbers."""
-        fields = (part for spelling in self.spellings for part in spelling if isinstance(part, Field))
-        return frozenset(name for field in fields if not field.is_plain for name in field.captures)
+        return frozenset(name for field in self._fields if not field.is_plain for name in field.captures)
 
     def __str__(self) -> str:
         return self.text

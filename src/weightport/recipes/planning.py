@@ -55,7 +55,7 @@ class Planner:
 
     @collector_paused()
     def plan(self, stages: Sequence[Stage]) -> Plan:
-        declared = {name: None for stage in stages for name in stage.params}
+        declared = {name: None for stage in stages for name in stage.params(self._given)}
         for name in self._given.keys() - declared.keys():
             raise RecipeError(f"{stages[0].document.origin} has no param {name!r}. {choices(name, declared)}")
         for stage in stages:
@@ -79,7 +79,8 @@ class Planner:
         self._record(application, undone)
 
     def _application(self, stage: Stage, undone: Step | None) -> Application:
-        params = partial(Params, stage.params, self._given, undone.params if undone else {}, self._settings)
+        recorded = undone.params if undone else {}
+        params = partial(Params, stage.params({*self._given, *recorded}), self._given, recorded, self._settings)
         if not stage.inverted:
             return Forward(stage, self._tensors, params, self._overflow)
         if undone and (undo := undone.unpack(self._source.origin)):

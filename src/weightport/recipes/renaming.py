@@ -10,13 +10,14 @@ from weightport.recipes.templates import MAX_NAME_LENGTH
 
 @dataclass(frozen=True)
 class Renaming:
-    prefixes: list[list[str]]
+    prefixes: list[str]
+    """Each with its separator: a dot, unless it ends with another, as `model/` does."""
     replacements: list[tuple[list[str], list[str]]]
 
     @classmethod
     def parse(cls, prefixes: Sequence[str], replace: Mapping[str, str | None]) -> "Renaming":
         return cls(
-            [*filter(None, map(_segments, prefixes))],
+            [text + "." * text[-1].isalnum() for prefix in prefixes if (text := prefix.lstrip("."))],
             [(_segments(old), _segments(new or "")) for old, new in replace.items()],
         )
 
@@ -25,16 +26,18 @@ class Renaming:
 
     def may_change(self, names: Iterable[str]) -> bool:
         text = "\n".join(names) if self else ""
-        return any(".".join(old) in text for old in (*self.prefixes, *(old for old, _ in self.replacements)))
+        return any(old in text for old in (*self.prefixes, *(".".join(old) for old, _ in self.replacements)))
 
     def apply(self, name: str) -> tuple[str, list[Edit]]:
         """The new name, and the edits that lead to it. Each prefix goes at most once, in whatever order they come."""
-        segments, edits = name.split("."), []
-        waiting = list(self.prefixes)
-        while prefix := next((p for p in waiting if segments[: len(p)] == p and len(segments) > len(p)), None):
+        edits: list[Edit] = []
+        rest, waiting = name, list(self.prefixes)
+        while prefix := next((one for one in waiting if rest.startswith(one) and rest != one), None):
             waiting.remove(prefix)
-            del segments[: len(prefix)]
-            edits.append((0, 0, prefix))
+            rest = rest.removeprefix(prefix)
+            *whole, part = prefix.split(".")
+            edits.append((0, 1, [*whole, part + rest.partition(".")[0]]) if part else (0, 0, whole))
+        segments = rest.split(".")
         for old, new in self.replacements:
             position = 0
             while old[0] in segments[position:]:

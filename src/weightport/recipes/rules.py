@@ -149,7 +149,9 @@ def _conditions(written: Conditions) -> Iterator[Expression]:
 def _comparison(name: str, value: Value) -> str:
     """`name: value` in a condition, as an expression. A list means any of its items, except for a shape."""
     if name == "shape" and isinstance(value, list):
-        return f"fits(shape, [{', '.join('null' if size is None else str(size) for size in value)}])"
+        return f"fits(shape, [{', '.join('null' if size in (None, -1) else str(size) for size in value)}])"
+    if name == "ndim" and not all(isinstance(rank, int) for rank in (value if isinstance(value, list) else [value])):
+        raise RecipeError(f"`ndim` is a number, never {value!r}. Write a comparison as text: `when: ndim > 1`.")
     if name == "dtype":
         value = [dtype_of(item).name for item in (value if isinstance(value, list) else [value])]
     return f"{name} in {value!r}" if isinstance(value, list) else f"{name} == {value!r}"

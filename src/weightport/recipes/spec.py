@@ -26,6 +26,7 @@ class ParamSpec(Struct, frozen=True, forbid_unknown_fields=True):
     default: Value | UnsetType = UNSET
     type: Literal["int", "float", "bool", "str", "list"] | None = None
     choices: list[Scalar] = []
+    must_agree: bool = False
     help: str = ""
 
 

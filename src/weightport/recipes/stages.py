@@ -1,6 +1,6 @@
 """One link of a recipe's chain: a document, checked and parsed."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,6 +9,8 @@ from weightport.core.errors import RecipeError
 from weightport.recipes.context import TENSOR_FACTS
 from weightport.recipes.document import Document, fingerprint
 from weightport.recipes.messages import choices, citing
+from weightport.recipes.ops.axes import Rearrange
+from weightport.recipes.ops.groups import Only
 from weightport.recipes.renaming import Renaming
 from weightport.recipes.rules import Rule
 from weightport.recipes.spec import ParamSpec, RecipeSpec, listed
@@ -45,10 +47,11 @@ class Stage:
             )
         return cls(name, document, spec, tuple(rules), spec.inverse)
 
-    @property
-    def params(self) -> dict[str, ParamSpec]:
-        """A bare value is a default."""
-        return {
+    def params(self, given: Collection[str]) -> dict[str, ParamSpec]:
+        """A bare value is a default. The size of an axis may be `given` without being declared."""
+        ops = (op.op if isinstance(op, Only) else op for rule in self.rules for op in rule.pipeline.ops)
+        axes = {axis for op in ops if isinstance(op, Rearrange) for axis in op.axes if axis not in op.sizes}
+        return dict.fromkeys(axes.intersection(given).difference(TENSOR_FACTS), ParamSpec()) | {
             name: spec if isinstance(spec, ParamSpec) else ParamSpec() if spec is None else ParamSpec(default=spec)
             for name, spec in self.spec.params.items()
         }

@@ -2,7 +2,7 @@ version: 1
 description: BERT from transformers to FlaxBERT, with a kernel for each attention head.
 convention: linen
 params:
-  heads: {config: num_attention_heads, type: int, help: the number of attention heads}
+  heads: {config: num_attention_heads, type: int, must_agree: true, help: the number of attention heads}
 uniform: i
 rules:
   # BertModel's names lack the prefix `bert.`, hence {bert.|}.

@@ -2,11 +2,12 @@ version: 1
 description: The Llama family from transformers' layout to Meta's; --inverse goes the other way.
 convention: keep
 params:
-  heads: {config: [n_heads, num_attention_heads], type: int, help: the number of query heads}
+  heads: {config: [n_heads, num_attention_heads], type: int, must_agree: true, help: the number of query heads}
   # Where no config has it, the shapes tell. Taking `heads` instead would scramble the keys, with every shape right.
   kv_heads:
     config: [n_kv_heads, num_key_value_heads]
     type: int
+    must_agree: true
     formula: >-
       heads * shape_of('model.layers.0.self_attn.k_proj.weight')[0]
       // shape_of('model.layers.0.self_attn.q_proj.weight')[0] if has('model.layers.0.self_attn.k_proj.weight') else

@@ -26,14 +26,17 @@ rules:
 
   - from: block{i}.attn.fn.to_qkv.weight
     to: blocks.{i}.attn.to_qkv.weight
+    expect: has('block*.to_out.0.weight') or shape[0] == 3 * shape[1]
     ops: [transpose]
   - from: block{i}.ff.fn.net.{0,3}.{weight,bias}
     to: blocks.{i}.ff.{fc1,fc2}.{weight,bias}
     ops: [transpose: {only: [0, 2]}]
   - from: block{i}.{attn,ff}.norm.{weight,bias}
     to: blocks.{i}.{attn,ff}_norm.inner.{gamma,beta}
+    expect: {ndim: 1}
   - from: block{i}.attn.fn.to_qkv.bias
     to: blocks.{i}.attn.to_qkv.bias
+    expect: {ndim: 1}
     optional: true
   - from: block{i}.attn.fn.to_out.0.{weight,bias}
     to: blocks.{i}.attn.to_out.{weight,bias}
@@ -41,6 +44,7 @@ rules:
     optional: true  # A single head as wide as the model has no output projection.
   - from: norm.{weight,bias}
     to: norm.inner.{gamma,beta}
+    expect: {ndim: 1}
   - {drop: "head.{rest...}", when: drop_head, optional: true}
 ---
 convention: keep

@@ -7,6 +7,7 @@ params:
     type: list
     help: the modalities in the model's own order, such as text,audio,video
   n_subjects: {type: int, default: -1, help: the row of the average subject; the last one unless set}
+  time_pos_embedding: {default: true, help: false for a model that was built without one}
   # In an MLP, a Linear comes every 4 modules with norms, and every 3 without. Each formula serves both directions.
   projector_stride: {formula: "4 if has('projectors.*.1.weight') or has('projectors.*.ln_weight') else 3"}
   combiner_stride: {formula: "4 if has('combiner.1.weight') or has('combiner.*.ln_weight') else 3"}
@@ -48,7 +49,7 @@ rules:
     ops: *linear
     optional: true
   - {from: "combiner.{4*l+1}.{weight,bias}", to: "combiner.layers.{l}.ln_{weight,bias}", optional: true}
-  - {from: time_pos_embed, expect: {ndim: 3}, optional: true}
+  - {from: time_pos_embed, when: time_pos_embedding, expect: {ndim: 3}}
   - {from: subject_embed.weight, to: subject_embed, expect: {ndim: 2}, optional: true}
   - {from: temporal_smoothing.weight, to: temporal_smoothing_kernel, expect: {ndim: 3}, optional: true}
 
@@ -58,6 +59,7 @@ rules:
     expect: {shape: [1]}
   - from: ["encoder.layers.{2*i}.2.residual_scale", "encoder.layers.{2*i+1}.2.residual_scale"]
     to: encoder.{attn,ff}_residuals.{i}.residual_scale
+    expect: {ndim: 1}
   - from: encoder.layers.{2*i}.1.to_{q,k,v}.weight
     to: encoder.attns.{i}.to_qkv.weight
     ops: [concat: 0, transpose]
@@ -71,7 +73,11 @@ rules:
   - {drop: encoder.rotary_pos_emb.inv_freq, optional: true}  # The port computes its rotary tables.
 
   - {from: low_rank_head.weight, ops: [transpose], optional: true}
-  - {from: "predictor.{weights,bias}", to: "predictor.{weights,bias}", expect: {ndim: 3}}
+  - from: predictor.{weights,bias}
+    to: predictor.{weights,bias}
+    expect:
+      - ndim == 3
+      - has('low_rank_head.weight') or shape[1] == shape_of('encoder.layers.0.2.residual_scale')[0]
   - {read: predictor.weights, to: predictor.w_avg_t, ops: *average}
   - {drop: "{optimizer_states,lr_schedulers,callbacks,loops}.{rest...}", optional: true}
 ---

@@ -2,7 +2,7 @@ version: 1
 description: ViT from transformers to the Flax tree of Google's vision_transformer.
 convention: linen
 params:
-  heads: {config: num_attention_heads, type: int, help: the number of attention heads}
+  heads: {config: num_attention_heads, type: int, must_agree: true, help: the number of attention heads}
 strip: [vit.]
 uniform: i
 rules:

@@ -12,6 +12,18 @@ from weightport.recipes.ops.base import OPS, Op
 
 __all__ = ["OPS", "Op", "parse_op"]
 
+# What NumPy, torch and JAX call the same arguments.
+_SYNONYMS = {
+    "axis": ("dim",),
+    "axes": ("axis", "dim", "dims", "perm"),
+    "stop": ("end",),
+    "by": ("factor", "value"),
+    "dtype": ("to",),
+    "size": ("to",),
+}
+# A lone value is the first argument, unless its type shows that another is meant.
+_LONE: dict[tuple[str, type], str] = {("split", list): "sizes", ("stack", str): "over", ("unstack", str): "over"}
+
 
 def parse_op(written: Any) -> Op:
     """An op from its name, from `{name: first argument}` or from `{name: {argument: value}}`."""
@@ -24,15 +36,28 @@ def parse_op(written: Any) -> Op:
     ((name, arguments),) = written.items()
     if name not in OPS:
         raise RecipeError(f"there is no op {name!r}. {choices(name, OPS)}")
-    known = [field.name for field in fields(OPS[name])]  # type: ignore[arg-type]
-    if not isinstance(arguments, dict):
-        arguments = {} if arguments is None else {known[0] if known else repr(arguments): arguments}
-    for argument in arguments:
-        if argument not in (*known, "only"):
-            raise RecipeError(f"`{name}` has no argument {argument!r}. {choices(argument, known)}")
+    arguments = _arguments(name, arguments)
     try:
         op = msgspec.convert(arguments, OPS[name])
         only = msgspec.convert(arguments.get("only"), int | list[int] | None)
     except msgspec.ValidationError as error:
         raise RecipeError(f"in `{name}`: {str(error).replace('$.', '').rstrip('.')}.") from error
     return op if only is None else groups.Only(op, [only] if isinstance(only, int) else only)
+
+
+def _arguments(name: str, written: Any) -> dict[str, Any]:
+    """An op's arguments under the names of its fields."""
+    known = [field.name for field in fields(OPS[name])]  # type: ignore[arg-type]
+    if written is None:
+        return {}
+    if not isinstance(written, dict):
+        if not known:
+            raise RecipeError(f"`{name}` takes no argument.")
+        return {_LONE.get((name, type(written)), known[0]): written}
+    meant = {synonym: field for field in known if field not in written for synonym in _SYNONYMS.get(field, ())}
+    arguments: dict[str, Any] = {}
+    for key, value in written.items():
+        if (field := key if key in (*known, "only") else meant.get(key)) is None or field in arguments:
+            raise RecipeError(f"`{name}` has no argument {key!r}. {choices(key, known)}")
+        arguments[field] = value
+    return arguments

@@ -37,7 +37,7 @@ class Rearrange(Op):
         return left ^ right
 
     @cached_property
-    def _axes(self) -> list[str]:
+    def axes(self) -> list[str]:
         left, right = sides(self.pattern)
         return sorted(set(names_in(left + right)))
 
@@ -50,7 +50,7 @@ class Rearrange(Op):
 
     def _layout(self, tensor: Tensor, noted: dict[str, int], context: Context) -> Layout:
         params, sizes = context.environment.params, dict(noted)
-        for name in self._axes:
+        for name in self.axes:
             if name in self.sizes and name not in noted:
                 sizes[name] = context.integer(self.sizes[name])
             elif name in params and name not in noted:
