@@ -79,11 +79,13 @@ def statedict2pytree(case: Case) -> Arrays:
     import jax.numpy as jnp
     from statedict2pytree import autoconvert
 
-    model = case.fresh()
+    model, state = case.fresh(), case.reference.state_dict()
     if case.framework == "equinox":
-        return case.read(autoconvert(model, case.reference.state_dict()))
-    tree = {name: jnp.asarray(value) for name, value in case.read(model).items()}
-    return autoconvert(tree, case.reference.state_dict())
+        return case.read(autoconvert(model, state))
+    # It reads Equinox modules and lists, so other models go in as a list, sorted by name as it would.
+    tensors = dict(sorted(case.read(model).items()))
+    loaded = autoconvert([jnp.asarray(value) for value in tensors.values()], state, sort_by_path=False)
+    return dict(zip(tensors, loaded, strict=True))
 
 
 def peer(convert: Callable[[Case], Arrays]) -> Callable[[Case], str]:

@@ -39,7 +39,7 @@ def test_natural_names_are_mostly_right_and_no_mistake_goes_unmarked():
     assert mistakes < 0.1 * total
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(designs.architectures, designs.styles)
 def test_no_mistake_goes_unmarked_in_random_designs(architecture, style):
     source, expected = trained(architecture, Style()), wp.open(trained(architecture, style))

@@ -1,5 +1,7 @@
 """Kinds of layer and of storage that the transformer designs do not cover. Each port's names are meaningless."""
 
+import equinox as eqx
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -267,3 +269,35 @@ def test_experts_stacked_in_one_tensor():
     port = Net(forward, a=torch.ones(5, 10, 6), b=torch.ones(5, 6, 10), c=nn.Linear(6, 5))
     result = wp.port(reference, port, run_reference=on(x), run=on(x))
     assert_same(arrays(result.model), {"b": np.stack([expert[0].weight.detach().T for expert in experts])})
+
+
+@pytest.fixture
+def normalized():
+    layers = [nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 4), nn.BatchNorm1d(4)]
+    return randomized(nn.Sequential(*layers)), example(5, 4)
+
+
+def test_statistics_in_haiku_state(normalized):
+    def forward(x, training):
+        x = hk.BatchNorm(True, True, 0.9, name="d")(hk.Linear(4, name="c")(x), training)
+        return hk.BatchNorm(True, True, 0.9, name="b")(hk.Linear(4, name="a")(jnp.tanh(x)), training)
+
+    (reference, x), net = normalized, hk.without_apply_rng(hk.transform_with_state(forward))
+    fresh = net.init(jax.random.key(0), x, True)
+    _, state = wp.port(reference, fresh, run_reference=on(x), run=lambda pair: net.apply(*pair, x, False)[0]).model
+    assert np.array_equal(state["b/~/var_ema"]["average"][0], arrays(reference)["4.running_var"])
+    assert not state["b/~/var_ema"]["hidden"].any()
+
+
+def test_statistics_in_equinox_state(normalized):
+    def create(key):
+        norms = [eqx.nn.BatchNorm(4, "batch", mode="ema", inference=True) for _ in range(2)]
+        first, second = (eqx.nn.Linear(4, 4, key=own) for own in jax.random.split(key))
+        return eqx.nn.Sequential([first, norms[0], eqx.nn.Lambda(jnp.tanh), second, norms[1]])
+
+    def run(pair):
+        return jax.vmap(pair[0], in_axes=(0, None), out_axes=(0, None))(x, pair[1])[0]
+
+    (reference, x), model = normalized, create(jax.random.key(0))
+    model, state = wp.port(reference, (model, eqx.nn.State(model)), run_reference=on(x), run=run).model
+    assert np.array_equal(state.get(model.layers[4].ema_state_index)[1], arrays(reference)["4.running_var"])

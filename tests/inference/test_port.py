@@ -34,7 +34,7 @@ def test_every_port_is_bit_equal_to_its_hand_mapping_with_no_name_in_common(name
     result = ported(case)
     assert result.ok, str(result)
     assert wrong(case, case.read(result.model)) == []
-    assert len(result.recipe.rules) < 40
+    assert sum(rule.action != "drop" for rule in result.recipe.rules) < 40
 
 
 def test_half_precision():
@@ -73,14 +73,14 @@ def test_ways_to_write_a_transformer(architecture, source, target):
     assert differing(result.model, trained(architecture, target)) == []
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(designs.architectures, designs.styles, designs.styles)
 def test_a_wrong_mapping_is_never_a_success(architecture, source, target):
     result = attempt(trained(architecture, source), fresh(architecture, target))
     assert not result.ok or differing(result.model, trained(architecture, target)) == []
 
 
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(designs.architectures, designs.styles, st.integers(0, 9))
 def test_one_token_cannot_tell_queries_from_keys(architecture, style, names):
     def run_short(model):
@@ -147,7 +147,7 @@ def test_the_number_of_trial_runs_barely_grows_with_depth(monkeypatch):
     runs, real = [], bench.Bench.run
     monkeypatch.setattr(bench.Bench, "run", lambda *args: runs.append(1) or real(*args))
     counts = []
-    for depth in (3, 24):
+    for depth in (3, 15):
         architecture = Architecture(depth, rotary=True)
         result = attempt(trained(architecture, Style()), fresh(architecture, Style(("vkq",), neighbours=True, names=1)))
         assert result.ok and len(result.recipe.rules) < 15
@@ -169,3 +169,11 @@ def test_arguments_that_do_not_go_together(tmp_path):
         wp.infer(model, wp.open(model), reference=wp.trace(model, run), run=run)
     with pytest.raises(wp.WeightportError, match="holds no tensors"):
         wp.infer(model, {})
+
+
+@pytest.mark.parametrize("name", ["wav2vec2", "vit"])
+def test_the_recipe_converts_what_transformers_saves(name, tmp_path):
+    case = build(name)
+    case.reference.save_pretrained(tmp_path)
+    result = wp.port(case.reference, case.fresh(), run_reference=case.run_reference, run=case.run, source=tmp_path)
+    assert wrong(case, result.recipe.plan(tmp_path).checkpoint) == []

@@ -121,7 +121,8 @@ def _bundles(layers: Iterable[Layer]) -> Iterator[Bundle]:
             and "length" not in layer.parts
         ):
             whole = layer.home or layer
-            for key in [words.parent_of(whole.name), *([] if whole.is_loose else [feed(layer)])]:
+            parent = words.parent_of(whole.name)
+            for key in dict.fromkeys((parent, parent if whole.is_loose else feed(layer))):
                 families.setdefault((key, len(layer.shape)), []).append(layer)
     seen: set[Bundle] = set()
     for family in families.values():

@@ -97,12 +97,13 @@ class Guesser:
     def ranked(self, target: Layer, guess: Guess, *, reusing: bool = False) -> list[Match]:
         """The target's options, the likeliest first. Unless `reusing`, it is no matter who has their layers now."""
         anchor = self._anchor(target, guess)
+        reuse = _REUSE if target.rank > 1 or not target.is_loose else 3 * _REUSE
         costs = {}
         for match in self.catalog.options(target):
             if not reusing or all(map(guess.is_free, match.targets)):
                 taken = not match.wiring.window and not all(map(guess.is_free, match.sources))
                 is_theft = target.is_loose and any(map(guess.is_in_a_layer, match.sources))
-                costs[match] = self._cost(match, anchor, guess) + (_REUSE * taken if reusing else 3 * is_theft)
+                costs[match] = self._cost(match, anchor, guess) + (reuse * taken if reusing else 3 * is_theft)
         ranked = sorted(costs, key=costs.__getitem__)
         return [guess.styled(match) for match in (ranked[:1] if reusing else ranked)]
 
@@ -118,32 +119,24 @@ class Guesser:
         elif source.home:
             # Its weight went to a layer that has no place for it, so that layer's module probably does.
             cost += -2 if guess.holders[source.home.lead].first.is_within(target) else 0.5
-        if target.call is None or (target.is_loose and target.call.parent is None):
-            cost += self._depth_between(source, target)
-        if target.call is None:
-            return cost
-        if source.call is None:
-            return cost + 4
-        if target.is_loose and target.call.parent is None and self._series[1].length(target) > 1:
-            return cost
-        if anchor is None or not anchor.sources:
-            return cost + 0.5 * math.log2(1 + source.position)
-        if target.is_loose and any(source.call is layer.call for layer in anchor.sources):
-            return cost
-        step = source.position - max(layer.position for layer in anchor.sources)
-        return cost + 0.5 * math.log2(1 + abs(step - 0.75))
+        return cost + self._remoteness(source, target, anchor)
 
-    def _depth_between(self, source: Layer, target: Layer) -> float:
-        """How far apart the two are among their repeats, for a target that might be used anywhere."""
-        sources, targets = self._series
-        if (sources.length(source) > 1) != (targets.length(target) > 1):
-            return 1.5
-        return (
-            min(
-                abs(sources.index(source) * targets.length(target) // sources.length(source) - targets.index(target)), 1
-            )
-            * 3
-        )
+    def _remoteness(self, source: Layer, target: Layer, anchor: Match | None) -> float:
+        """How far the source is from where the target's twin should be."""
+        cost = 4.0 * (source.call is None and target.call is not None)
+        if target.call is None or (target.is_loose and target.call.parent is None):
+            # The outermost code may use it anywhere, so only its place among its repeats says where.
+            sources, targets = self._series
+            is_repeated = targets.length(target) > 1
+            depth = sources.index(source) * targets.length(target) // sources.length(source)
+            cost += 1.5 if is_repeated != (sources.length(source) > 1) else 3 * (depth != targets.index(target))
+            if is_repeated or target.call is None:
+                return cost
+        neighbours = anchor.sources if anchor else ()
+        if source.call is None or (target.is_loose and any(source.call is layer.call for layer in neighbours)):
+            return cost
+        step = source.position - max((layer.position for layer in neighbours), default=-1)
+        return cost + 0.5 * math.log2(1 + abs(step - 0.75))
 
     def _anchor(self, target: Layer, guess: Guess) -> Match | None:
         """The match of the layer that runs just before it or, if it has no turn of its own, just after."""

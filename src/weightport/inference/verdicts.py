@@ -26,7 +26,7 @@ class Judge:
         self._marks, self._catalog = trials.marks, trials.guesser.catalog
         self._limit = max(0.01, 4 * trials.floor)
         self._agrees = self._is_good(trials.marks[-1])
-        self._effects: dict[str, bool] = {}
+        self._effects: dict[tuple[str, ...], bool] = {}
 
     def findings(self) -> list[Finding]:
         evidence = {match: self._evidence(match) for match in self._guess.matches}
@@ -47,9 +47,10 @@ class Judge:
         following = self._marks[self._place(layer) : self._place(layer) + _NEARBY] if layer.call else ()
         if not layer.lead.is_float or not (self._agrees or any(map(self._is_good, following))):
             return None
-        if layer.series not in self._effects:
-            self._effects[layer.series] = self._matters(match)
-        if self._effects[layer.series]:
+        repeats = tuple(member.series for member in (layer, *match.sources))
+        if repeats not in self._effects:
+            self._effects[repeats] = self._matters(match)
+        if self._effects[repeats]:
             return _BY_EFFECT
         # A head whose output the run throws away is right if it alone reads its input.
         return _BY_OUTPUT if has_twin and not self._has_siblings(match) and not any(cuts(match)) else None
@@ -93,9 +94,10 @@ class Judge:
     def _doubted(self, match: Match, unproved: Collection[Match]) -> Finding:
         rivals = self._rivals(match, unproved)
         if match.first.rank < 2 and (self._agrees or not match.first.lead.is_float):
-            if not match.sources and not rivals:
+            is_counter = not match.first.lead.is_float and match.first.size == 1
+            if not match.sources and (is_counter or not rivals):
                 return Finding(match, "The source has nothing for it, and it has no effect on this run.")
-            if match.sources and (not rivals or self._moves_with_its_layer(match)):
+            if match.sources and (is_counter or not rivals or self._moves_with_its_layer(match)):
                 return Finding(match, "It has no effect on this run, and is what its layer has left.")
         doubt = "the run does not depend on it" if self._agrees else "the runs disagree before they could confirm it"
         others = chain(rivals, reordered(match), relaid(match))
