@@ -227,3 +227,48 @@ def test_random_chains_pass_when_right_and_name_the_layer_when_not(kinds, shape,
     port = edited(reference, lambda model: model.get_parameter(name).mul_(1 + noise(12, seed=7) / 20))
     path, kind = verdict(compare(reference, port, noise(*shape)))
     assert (path, kind) == (name.partition(".")[0], "other_values")
+
+
+def test_a_port_of_plain_functions_is_judged_by_its_output():
+    reference, x = randomized(nn.Sequential(nn.Linear(8, 8), nn.Tanh())), noise(4, 8)
+    trace = wp.trace(reference, lambda model: model(x))
+    params = {name: tensor.numpy() for name, tensor in reference[0].state_dict().items()}
+    assert wp.compare(trace, wp.trace(params, lambda p: np.tanh(x.numpy() @ p["weight"].T + p["bias"])))
+    wrong = wp.compare(trace, wp.trace(params, lambda p: np.tanh(x.numpy() @ p["weight"] + p["bias"])))
+    assert verdict(wrong) == ("", None)
+    assert "the model itself" in str(wrong)
+    assert not wp.compare(trace, wp.trace(params, lambda p: p["bias"][:3]))
+
+
+def test_a_model_that_is_one_layer():
+    reference = randomized(nn.Linear(8, 8))
+    port = edited(reference, lambda model: model.weight.copy_(model.weight.T.clone()))
+    assert verdict(compare(reference, port, noise(8))) == ("", "transposed")
+
+
+def test_a_trace_of_some_modules_only():
+    reference = randomized(Encoder())
+    port = EncoderPort(reference)
+    whole = wp.trace(reference, lambda model: model(*text()))
+    assert wp.compare(whole, wp.trace(port, lambda model: model(*text()), include="blocks.1*"))
+    port.blocks[1].n2.eps = 1e-3
+    partial = wp.trace(port, lambda model: model(*text()), include="blocks.1*")
+    assert verdict(wp.compare(whole, partial)) == ("blocks.1.n2", "epsilon")
+
+
+def test_a_scalar_result():
+    reference = randomized(nn.Sequential(nn.Linear(8, 8), Lambda(torch.sum)))
+    assert compare(reference, reference, noise(4, 8))
+    assert verdict(compare(reference, nn.Sequential(reference[0], Lambda(torch.mean)), noise(4, 8))) == ("1", None)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "relu", None])
+def test_an_activation_built_into_a_layer(activation):
+    import keras
+
+    reference, x = randomized(nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 4))), noise(5, 8)
+    layers = [keras.layers.Dense(16, activation, name="up"), keras.layers.Dense(4, name="down")]
+    port = keras.Sequential([keras.Input((8,)), *layers])
+    port.set_weights([tensor.numpy().T for tensor in reference.state_dict().values()])
+    comparison = wp.compare(wp.trace(reference, lambda m: m(x)), wp.trace(port, lambda m: m(x.numpy())))
+    assert verdict(comparison) == {"gelu": None, "relu": ("up", "activation"), None: ("", "activation")}[activation]

@@ -64,7 +64,7 @@ def _is_same_input(link: Link) -> bool:
 
 
 def _last_outputs(run: Run) -> list[Use]:
-    return run.outputs(run.trace.children(None)[-1])
+    return [use for call in run.trace.children(None)[-1:] for use in run.outputs(call)]
 
 
 def _by_size(use: Use, others: list[Use]) -> list[Use]:

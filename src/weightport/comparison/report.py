@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from weightport.comparison.links import Link
+from weightport.comparison.numerics import SINGLE
 from weightport.comparison.pairing import Pairing
 from weightport.comparison.results import Comparison, Divergence, ModuleResult, Status
 from weightport.comparison.runs import Run, Use
@@ -67,6 +68,7 @@ def _report(search: Search) -> Comparison:
         unmatched_weights=_orphans(ours, theirs) if has_weights else (),
         unused_weights=_orphans(theirs, ours) if has_weights else (),
         frameworks=(pairing.reference.trace.framework, port.trace.framework),
+        is_half_precision=pairing.spacing > SINGLE,
     )
 
 

@@ -72,6 +72,7 @@ class Comparison:
     unused_weights: tuple[str, ...]
     """The reference's weights whose values are nowhere in the port."""
     frameworks: tuple[str, str]
+    is_half_precision: bool
 
     @property
     def ok(self) -> bool:

@@ -27,7 +27,7 @@ _BEYOND_DILUTION = 1000
 _WORTH_A_LOOK = 1.2
 # In half precision, one that raises it this many times is tested for every cause.
 _SUSPICIOUS = 2
-_LOOKAHEAD = 16
+_LOOKAHEAD, _NEXT_STEPS = 32, 3
 
 
 @dataclass(frozen=True)
@@ -127,14 +127,17 @@ class Search:
 
     def _later_cause(self, scene: Scene) -> tuple[Scene, Finding] | None:
         """A cause soon after, confirmed on the reference's arrays. Then this difference was harmless, or part of it."""
-        if not self.pairing.is_firm(scene.link.port):
-            return None
         time = scene.link.port.time
         following = (use for use in self.port.timeline[time + 1 : time + _LOOKAHEAD] if self.port.origin(use) is use)
         links = (link for use in following if not self.pairing.is_firm(use) for link in self.pairing.links(use))
-        found = diagnose([self._scene(link) for link in links if not self.ledger.holds(link)], OF_STEPS)
+        scenes = [self._scene(link) for link in links if not self.ledger.holds(link)]
+        if not (found := diagnose(scenes[:_NEXT_STEPS], OF_STEPS)):
+            return None
+        if carrier := found[1].carrier:
+            return found if self.port.author(self.port.origin(carrier)) is scene.module else None
         # Scaled query weights do change the attention's scale, but they are the nearer cause.
-        return None if found and found[1].kind == "attention_scale" and scene.misplaced else found
+        is_result = found[1].kind == "attention_scale" and scene.misplaced
+        return found if self.pairing.is_firm(scene.link.port) and not is_result else None
 
     def _blame_inputs(self, verdict: Verdict | None) -> Verdict | None:
         for link in ends.differing_inputs(self.pairing.reference, self.port):

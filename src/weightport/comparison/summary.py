@@ -56,10 +56,13 @@ def facts(first: Divergence) -> dict[str, str]:
 
 def totals(comparison: Comparison) -> dict[str, str]:
     count = len(comparison.modules)
-    return {
+    found = {
         "output": f"relative error {number(comparison.output_error)}",
         "compared": f"{round(comparison.coverage * count)} of {count} module calls ({comparison.coverage:.0%})",
     }
+    if comparison.is_half_precision:
+        found["precision"] = "half, whose rounding can hide a small fault in code: compare once in float32 too"
+    return found
 
 
 def gaps(comparison: Comparison) -> dict[str, list[str]]:

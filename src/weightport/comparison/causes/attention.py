@@ -100,14 +100,19 @@ def rope_pairing(scene: Scene) -> Finding | None:
 
 
 def rope_base(scene: Scene) -> Finding | None:
-    if not (base := scene.attention) or not base.rope:
+    if not (base := scene.attention) or not base.rope or not scene.departs_from(base):
         return None
     bases = (*(number for number in scene.port_numbers if number >= 100), *search.BASES)
-    if not (confirmed := scene.confirm(base, (replace(base, rope=replace(base.rope, base=one)) for one in bases))):
+    variants = [replace(base, rope=replace(base.rope, base=one)) for one in dict.fromkeys(bases)]
+    if not (confirmed := scene.confirm(base, variants)):
         return None
-    rope = confirmed[0].rope or base.rope
-    text = f"Wrong RoPE base (theta): the port uses {rope.base:,.0f} and the reference {base.rope.base:,.0f}."
-    carrier = _table_of_angles(scene, base, rope) or _rotated(scene)
+    # Noise may leave several bases that fit; a table of the port's then tells them apart.
+    limit = 1.3 * confirmed[1] + scene.precision.exact / 10
+    ropes = [form.rope for form in variants if form.rope and scene.port.residual(form) <= limit]
+    tables = ((rope, _table_of_angles(scene, base, rope)) for rope in ropes)
+    rope, carrier = next((found for found in tables if found[1]), (ropes[0], _rotated(scene)))
+    ours = f"{'about ' if len(ropes) > 1 and rope.base not in scene.port_numbers else ''}{rope.base:,.0f}"
+    text = f"Wrong RoPE base (theta): the port uses {ours} and the reference {base.rope.base:,.0f}."
     return Finding("rope_base", f"{text} Use the reference's.", confirmed[1], carrier=carrier)
 
 
