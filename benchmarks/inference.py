@@ -25,6 +25,19 @@ from benchmarks.ports.reference import Arrays
 
 # weightbridge's name for each framework's layouts; it has none for MLX's convolutions.
 _BRIDGE_FORMATS = {"torch": "pytorch", "equinox": "pytorch", "mlx": "pytorch", "keras": "tensorflow", "haiku": "haiku"}
+_SOURCE_BLOCK = {
+    **{f"{name}.weight": (16, 16) for name in "qkvo"},
+    **{f"ln{i}.{leaf}": (16,) for i in (1, 2) for leaf in ("weight", "bias")},
+    "fc1.weight": (40, 16),
+    "fc2.weight": (16, 40),
+}
+_TARGET_BLOCK = {
+    **{f"norm{i}.{leaf}": (16,) for i in (1, 2) for leaf in ("scale", "bias")},
+    "qkv.kernel": (16, 48),
+    "out.kernel": (16, 16),
+    "up.kernel": (16, 40),
+    "down.kernel": (40, 16),
+}
 
 
 def wrong(case: Case, found: Arrays) -> list[str]:
@@ -125,26 +138,14 @@ def speed(size: str) -> None:
     for depth in (layers // 3, 2 * layers // 3, layers):
         print(f"port, {case.hub}, {depth} layers, scrambled: {with_runs(truncated(case, depth))}", flush=True)
 
-    def block(names: str, shapes: list[tuple[int, ...]]) -> Arrays:
-        return {name: np.zeros(shape, np.float32) for name, shape in zip(names.split(), shapes, strict=True)}
-
-    square, vector = (16, 16), (16,)
-    ours = block(
-        "q.weight k.weight v.weight o.weight fc1.weight fc2.weight ln1.weight ln1.bias ln2.weight ln2.bias",
-        [*[square] * 4, (40, 16), (16, 40), *[vector] * 4],
-    )
-    theirs = block(
-        "qkv.kernel out.kernel up.kernel down.kernel norm1.scale norm1.bias norm2.scale norm2.bias",
-        [(16, 48), square, (16, 40), (40, 16), *[vector] * 4],
-    )
+    source, target = repeated("layers.", _SOURCE_BLOCK), repeated("block_", _TARGET_BLOCK)
     start = time.perf_counter()
-    recipe = wp.infer(
-        *(
-            {f"{prefix}{i}.{name}": value for i in range(100) for name, value in side.items()}
-            for prefix, side in (("layers.", ours), ("block_", theirs))
-        )
-    )
-    print(f"infer with no run, 1,000 tensors: {len(recipe.rules)} rules, {time.perf_counter() - start:.2f} s")
+    recipe = wp.infer(source, target)
+    print(f"infer with no run, {len(source):,} tensors: {len(recipe.rules)} rules, {time.perf_counter() - start:.2f} s")
+
+
+def repeated(prefix: str, block: dict[str, tuple[int, ...]]) -> Arrays:
+    return {f"{prefix}{i}.{name}": np.ones(shape, np.float32) for i in range(100) for name, shape in block.items()}
 
 
 def main() -> None:

@@ -55,7 +55,7 @@ class Catalog:
         inputs = input_width(source)
         outputs = source.size // (inputs or 1)
         is_wide = outputs == 3 * inputs or (inputs < outputs <= 16 * inputs and outputs not in self._widths)
-        return is_wide and source.kind != "embedding" and not source.words & {"embedding", "head"}
+        return is_wide and not source.is_table and "head" not in source.words
 
     def _whole(self, target: Layer) -> Iterator[Match]:
         for source in self._by_size.get(target.size, ()):

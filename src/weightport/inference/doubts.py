@@ -18,6 +18,7 @@ from weightport.inference.matches import Match, input_width
 from weightport.inference.sides import Side
 from weightport.inference.variations import relaid, reordered
 
+_UPSAMPLING = {"transpose", "deconv", "up", "upsample", "upscale", "tr", "t", "decoder"}
 _RECURRENT = re.compile(r"(^|[._])(ih|hh|lstm|gru|rnn|recurrent)", re.IGNORECASE)
 
 
@@ -28,8 +29,10 @@ class Doubts:
         self._lengths = {length for layer in sources if layer.rank < 2 for length in layer.shape}
         self._lengths |= {layer.shape[layer.output_axis] for layer in sources if layer.rank > 1}
         self._has_kernels = any(layer.depth > 2 for layer in sources)
-        self._has_positions = any("position" in layer.words and layer.rank > 1 for layer in sources)
-        self._has_positions |= any("relative" in layer.words for layer in sources)
+        tables = [layer for layer in sources if layer.rank > 1 and layer.words & {"position", "relative"}]
+        is_rotary = any(layer.words & {"rope", "rotary", "freq", "freqs"} for layer in sources)
+        # The image tower of a model may have a table of positions while its text tower rotates.
+        self._towers_with_tables = {"vision" in table.words for table in tables if not is_rotary}
         self._styles = _styles(choices)
         self._holders = {layer: c.match for c in choices for layer in (*c.match.sources, *c.match.targets)}
         self._known: dict[Match, list[str]] = {}
@@ -41,33 +44,24 @@ class Doubts:
         match, first = self._styled(choice.match), choice.first or choice.match
         if first not in self._known:
             self._known[first] = list(self._doubts(self._styled(first), choice))
-        if doubts := self._known[first]:
-            rivals = (
-                rival for rival in choice.rivals if first.first in rival.targets and not self._outnames(first, rival)
-            )
-            others = chain(
-                reordered(match), map(self._styled, rivals), () if self._knows_layout(match) else relaid(match)
-            )
-            return Finding(match, f"Guessed: {'; '.join(doubts)}.", True, list(islice(others, MOST_ALTERNATIVES)))
-        return Finding(
-            match, "Settled by shapes and names." if choice.rivals else "Settled by shapes: nothing else fits."
-        )
+        if not self._known[first]:
+            return Finding(match, "Settled by shapes and names." if choice.rivals else "Settled: nothing else fits.")
+        rivals = (rival for rival in choice.rivals if first.first in rival.targets and not self._outnames(first, rival))
+        layouts = () if self._knows_layout(match) else relaid(match)
+        others = islice(chain(reordered(match), map(self._styled, rivals), layouts), MOST_ALTERNATIVES)
+        return Finding(match, f"Guessed: {'; '.join(self._known[first])}.", True, list(others))
 
     def _doubts(self, match: Match, choice: Choice) -> Iterator[str]:
         if not match.sources:
             yield "nothing in the source fits it"
             return
         source, target = match.sources[0], match.first
-        is_same = (
-            source.series == target.series
-            and self._conventions[0] == self._conventions[1]
-            and source.shape == target.shape
-        )
+        is_same = (source.series, source.shape) == (target.series, target.shape) and len(set(self._conventions)) == 1
         is_open = choice.has_more_rivals or not all(self._outnames(match, rival) for rival in choice.rivals)
+        has_pieces = match.is_fused or (not is_same and self._may_hide_pieces(source))
         doubts = {
             "other tensors fit as well, and the names do not decide": is_open and not is_same,
-            "only a run shows the order of the pieces": match.is_fused
-            or (not is_same and self._may_hide_pieces(source)),
+            "only a run shows the order of the pieces": has_pieces,
             "the shapes allow several layouts": not self._knows_layout(match),
             "only a run shows which part is meant": bool(match.wiring.window),
             "queries and keys may need their rotary pairs reordered": self._may_be_rotary(match),
@@ -100,17 +94,11 @@ class Doubts:
         if source.depth == 2:
             return match.sort in self._styles or bool(source.kind and target.kind)
         # A plain convolution is laid out in one way in each framework, and seldom do two of those fit the same shapes.
-        transposed = [
-            layer.kind == "conv_transpose" or (not layer.kind and _widens_back(layer)) for layer in (source, target)
-        ]
-        has_conventions = all(
-            known or layer.axes.endswith("o") for known, layer in zip(self._conventions, (source, target), strict=True)
-        )
-        return (
-            (has_conventions or len(set(source.shape)) >= 3)
-            and not any(transposed)
-            and bool(source.kind or target.kind or "convolution" in source.words | target.words)
-        )
+        sides = zip(self._conventions, (source, target), strict=True)
+        has_conventions = all(convention or layer.axes.endswith("o") for convention, layer in sides)
+        is_convolution = bool(source.kind or target.kind) or "convolution" in source.words | target.words
+        is_plain = is_convolution and not any(map(_may_be_transposed, (source, target)))
+        return is_plain and (has_conventions or len(set(source.shape)) >= 3)
 
     def _may_hide_pieces(self, source: Layer) -> bool:
         is_recurrent = bool(_RECURRENT.search(source.lead.address))
@@ -127,7 +115,9 @@ class Doubts:
         return abs(float(single(gain).mean())) < 0.5
 
     def _may_be_rotary(self, match: Match) -> bool:
-        return not self._has_positions and bool(words_of((*match.sources, *match.targets)) & {"query", "key"})
+        named = words_of((*match.sources, *match.targets))
+        has_table = ("vision" in match.sources[0].words) in self._towers_with_tables
+        return bool(named & {"query", "key"}) and not has_table
 
     def _may_read_an_image(self, source: Layer) -> bool:
         return (
@@ -135,9 +125,8 @@ class Doubts:
         )
 
 
-def _widens_back(layer: Layer) -> bool:
-    """Whether its name suggests a transposed convolution."""
-    return bool(layer.words & {"transpose", "deconv", "up", "upsample", "upscale", "tr", "t", "decoder"})
+def _may_be_transposed(convolution: Layer) -> bool:
+    return convolution.kind == "conv_transpose" if convolution.kind else bool(convolution.words & _UPSAMPLING)
 
 
 def _styles(choices: Sequence[Choice]) -> dict[tuple[str, ...], Arrangement]:
@@ -145,9 +134,7 @@ def _styles(choices: Sequence[Choice]) -> dict[tuple[str, ...], Arrangement]:
     forced: dict[tuple[str, ...], dict[bool, Arrangement]] = {}
     for match in (choice.match for choice in choices):
         if match.sources and not match.first.is_loose and match.first.depth == 2 and len(match.layouts) == 1:
-            is_table = any(
-                layer.kind == "embedding" or "embedding" in layer.words for layer in (match.sources[0], match.first)
-            )
+            is_table = match.sources[0].is_table or match.first.is_table
             if not is_table and not (match.is_fused and not match.sources[0].kind):
                 forced.setdefault(match.sort, {})[match.arrangement.transposes] = match.arrangement
     return {sort: next(iter(found.values())) for sort, found in forced.items() if len(found) == 1}

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 from weightport.core.names import natural_key
 from weightport.inference import words
@@ -41,21 +42,17 @@ def choose(sources: Sequence[Layer], targets: Sequence[Layer]) -> list[Choice]:
     """A choice for every target layer."""
     guess, choices = Guess(), []
     blocks = _block_sizes(sources) | _block_sizes(targets)
-    for alone, loose in ((False, False), (True, False), (False, True), (True, True)):
-        while True:
-            left = [_remaining(side, guess, loose or side is sources) for side in (sources, targets)]
-            series = (
-                [{layer: [layer] for layer in side} for side in left] if alone else _harmonized(*map(_series, left))
-            )
-            found = [
-                choice
-                for length in _lengths(*series)
-                if alone or length > 1
-                for choice in _Round(series, length, blocks, guess).choices()
-            ]
+
+    def pair(*, repeated: bool, with_loose_vectors: bool) -> list[Choice]:
+        left = _remaining(sources, guess, True), _remaining(targets, guess, with_loose_vectors)
+        series = _harmonized(*map(_series, left)) if repeated else [{layer: [layer] for layer in side} for side in left]
+        lengths = [length for length in _lengths(*series) if length > 1 or not repeated]
+        return [choice for length in lengths for choice in _Round(series, length, blocks, guess).choices()]
+
+    # Repeats are surer than single layers, and a loose vector takes only what whole layers leave.
+    for with_loose_vectors, repeated in product((False, True), (True, False)):
+        while found := pair(repeated=repeated, with_loose_vectors=with_loose_vectors):
             choices += found
-            if not found:
-                break
     catalog = Catalog(sources, ())
     for _ in ("layers", "their biases"):
         for target in _remaining(targets, guess, True):
@@ -197,12 +194,8 @@ def _last_resort(target: Layer, catalog: Catalog, guess: Guess) -> Choice:
     """A cropped source, a table that another layer has too, or nothing."""
 
     def is_possible(match: Match) -> bool:
-        may_share = all(source.rank > 1 for source in match.sources) and any(
-            "embedding" in layer.words or layer.kind == "embedding" for layer in (*match.sources, target)
-        )
+        may_share = target.rank > 1 and any(layer.is_table for layer in (*match.sources, target))
         return may_share or all(map(guess.is_free, match.sources))
 
-    options = sorted(
-        filter(is_possible, catalog.options(target)), key=lambda match: implausibility(match) - 4 * likeness(match)
-    )
+    options = sorted(filter(is_possible, catalog.options(target)), key=lambda m: implausibility(m) - 4 * likeness(m))
     return Choice(options[0], options[1:])

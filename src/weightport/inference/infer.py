@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, Unpack
 
@@ -91,16 +91,10 @@ def _from_headers(source: Side, target: Side, hints: Hints) -> Recipe:
     ours, theirs = _parts(source, target, hints)
     sources, targets = source.layers(unstacked(ours, theirs)), target.layers(unstacked(theirs, ours))
     findings = Doubts(headers.choose(sources, targets), sources, source, target).findings()
-    contested = set(_contested(findings))
     is_incomplete = any(not finding.match.sources for finding in findings)
-
-    def why_unused(name: str) -> tuple[str, bool]:
-        if name in contested or is_incomplete:
-            return "Guessed: it may belong in the place of one of the guesses.", True
-        return "The target has no place for these.", False
-
+    contested = source.tensors.keys() if is_incomplete else _contested(findings)
     comment = "Inferred from names and shapes, with no run. Check the rules that are marked as guessed."
-    return Writer(source, target, hints, why_unused).recipe(findings, comment)
+    return Writer(source, target, hints, contested).recipe(findings, comment)
 
 
 def _from_runs(source: Side, target: Side, hints: Hints, reference: Trace, bench: Bench) -> Recipe:
@@ -114,16 +108,10 @@ def _from_runs(source: Side, target: Side, hints: Hints, reference: Trace, bench
 
     trials = Trials(bench, Guesser(sources, targets, _by_names(sources, targets)), marks_of(survey, targets), reference)
     findings = Judge(trials, Search(trials, Sizes.seen_in(reference, survey)).solve()).findings()
-    contested, called = set(_contested(findings)), set(names.values())
-
-    def why_unused(name: str) -> tuple[str, bool]:
-        if name in contested:
-            return "Guessed: it may belong in the place of one of the guesses.", True
-        return (
-            "The target has no place for these." if name in called else "The reference's run does not use these."
-        ), False
-
-    return Writer(source, target, hints, why_unused).recipe(findings, "Inferred by running both models.")
+    idle = source.tensors.keys() - names.values()
+    return Writer(source, target, hints, _contested(findings), idle).recipe(
+        findings, "Inferred by running both models."
+    )
 
 
 def _by_names(sources: Sequence[Layer], targets: Sequence[Layer]) -> dict[Layer, Match]:
@@ -132,8 +120,7 @@ def _by_names(sources: Sequence[Layer], targets: Sequence[Layer]) -> dict[Layer,
     return {layer: choice.match for choice in headers.choose(sources, targets) for layer in choice.match.targets}
 
 
-def _contested(findings: Sequence[Finding]) -> Iterator[str]:
+def _contested(findings: Sequence[Finding]) -> set[str]:
     """The source tensors that the alternatives to some guess would use."""
-    for finding in findings:
-        for match in finding.alternatives:
-            yield from (part.weight.name for source in match.sources for part in source.parts.values())
+    sources = (source for finding in findings for match in finding.alternatives for source in match.sources)
+    return {part.weight.name for source in sources for part in source.parts.values()}

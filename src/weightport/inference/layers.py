@@ -108,6 +108,10 @@ class Layer:
             if role in ("bias", "mean", "variance")
         }
 
+    @property
+    def is_table(self) -> bool:
+        return self.rank > 1 and (self.kind == "embedding" or "embedding" in self.words)
+
     def is_within(self, other: Layer) -> bool:
         """Whether it is used by the other's call or directly beneath it."""
         owner = other.call.index if other.call else None

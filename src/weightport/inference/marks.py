@@ -143,12 +143,9 @@ class Reading:
 
     def _is_open(self, option: Match, layer: Layer) -> bool:
         """Whether no layer that runs earlier has the option's sources."""
-        holders = (self.guess.holders.get(source.lead) for source in option.sources)
-        is_taken = any(
-            held and held.first.position < layer.position and not held.first.is_loose and layer not in held.targets
-            for held in holders
-        )
-        return bool(option.sources) and not is_taken
+        holders = filter(None, (self.guess.holders.get(source.lead) for source in option.sources))
+        earlier = [held for held in holders if held.first.position < layer.position and not held.first.is_loose]
+        return bool(option.sources) and all(layer in held.targets for held in earlier)
 
     def _output_error(self, mark: Mark) -> float:
         sources = [source for layer in mark.layers for source in self.guess.of[layer].sources]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,8 +28,10 @@ class Writer:
     source: Side
     target: Side
     hints: Hints
-    why_unused: Callable[[str], tuple[str, bool]]
-    """For a source tensor that no finding uses, the reason and whether it is a guess."""
+    contested: Collection[str]
+    """The source tensors that may belong in the place of a guess."""
+    idle: Collection[str] = ()
+    """Those that the reference's run does not use."""
 
     def recipe(self, findings: Sequence[Finding], comment: str) -> Recipe:
         entries = list(self._with_whole_stacks(self._entries(findings)))
@@ -98,13 +100,17 @@ class Writer:
         for name in self.source.tensors:
             if name in taken or name in self.hints.sources:
                 continue
-            keys: dict[str, Any] = {"optional": True}
-            if name in self.source.ties:
-                keys["same_as"] = self.source.ties[name]
-                comment, is_guess = "A tied copy, which files often leave out.", False
+            drop = Entry("drop", (Weight(name),), comment="The target has no place for these.", keys={"optional": True})
+            if twin := self.source.ties.get(name):
+                yield replace(
+                    drop, comment="A tied copy, which files often leave out.", keys={**drop.keys, "same_as": twin}
+                )
+            elif name in read:
+                yield replace(drop, comment="Read above.")
+            elif name in self.contested:
+                yield replace(drop, comment="Guessed: it may belong in the place of another guess.", is_guess=True)
             else:
-                comment, is_guess = ("Read above.", False) if name in read else self.why_unused(name)
-            yield Entry("drop", (Weight(name),), comment=comment, is_guess=is_guess, keys=keys)
+                yield replace(drop, comment="The reference's run does not use these.") if name in self.idle else drop
 
     def _document(self, entries: Sequence[Entry], comment: str, *, spelt_out: bool) -> dict[str, Any]:
         head = self.hints.head if self.hints.rules else self._strip()
