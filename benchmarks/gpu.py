@@ -1,6 +1,6 @@
 """Loading a 1.3 GB decoder onto a GPU and saving it from there, beside safetensors with device="cuda".
 
-Our saves write checksums and wait for the disk; the peers' do neither.
+Our saves write checksums and wait for the disk, in both columns; the peers' do neither.
 """
 
 import os
