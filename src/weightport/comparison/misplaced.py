@@ -34,7 +34,7 @@ def find_misplaced(pairing: Pairing, module: Call | None, fallback: Call | None)
         return Misplaced([], [])
     places = pairing.counterparts[module] or ([fallback] if fallback else [])
     due, held = _weights_under(pairing.reference, places), _weights_under(port, [module])
-    held += [weight for call in lenders for weight in port.weights(call)]
+    held |= dict.fromkeys(weight for call in lenders for weight in port.weights(call))
     strays = [weight for weight in own if not ours.is_within(weight, theirs, due)]
     return Misplaced(strays + lent, [weight for weight in due if not theirs.is_within(weight, ours, held)])
 
@@ -45,5 +45,5 @@ def _doubtful(pairing: Pairing, child: Call) -> list[Weight]:
     return pairing.port.weights(child) if is_lookup else []
 
 
-def _weights_under(run: Run, calls: list[Call]) -> list[Weight]:
-    return list(dict.fromkeys(weight for call in calls for inner in run.subtree(call) for weight in run.weights(inner)))
+def _weights_under(run: Run, calls: list[Call]) -> dict[Weight, None]:
+    return dict.fromkeys(weight for call in calls for inner in run.subtree(call) for weight in run.weights(inner))

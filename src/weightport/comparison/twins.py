@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,9 +58,9 @@ class Holdings:
             dict.fromkeys(twin for tally in sorted(self.contents[weight]) for twin in other.holders.get(tally, ()))
         )
 
-    def is_within(self, weight: Weight, other: Holdings, among: list[Weight]) -> bool:
+    def is_within(self, weight: Weight, other: Holdings, among: Collection[Weight]) -> bool:
         """Whether some of the other run's weights hold all the values of `weight` between them."""
-        shared = [tally for twin in among for tally in other.contents[twin] & self.contents[weight]]
+        shared = (tally for tally in self.contents[weight] for twin in other.holders.get(tally, ()) if twin in among)
         return sum(tally.size for tally in shared) >= self.tallies[weight].size
 
     def orphans(self, other: Holdings) -> list[Weight]:
