@@ -164,3 +164,15 @@ def test_vit_runs_in_flax_modules(port):
         logits = jax.jit(run)(checkpoint.tree(), images.transpose(0, 2, 3, 1))
         assert wp.diff(reference, checkpoint, recipe="vit-flax", params={"heads": c.num_attention_heads}).ok
     assert error(logits, reference(torch.tensor(images)).logits) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe"), [("Roberta", "flaxbert"), ("GPTBigCode", "gpt2-mlx"), ("Helium", "llama-meta")]
+)
+def test_another_model_with_the_same_names_is_refused(tmp_path, family, recipe):
+    sizes = {"vocab_size": 11, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "pad_token_id": 0}
+    config = getattr(hf, f"{family}Config")(**sizes, intermediate_size=8, num_key_value_heads=2, head_dim=4)
+    build = hf.AutoModelForCausalLM if recipe == "llama-meta" else hf.AutoModel
+    build.from_config(config).save_pretrained(tmp_path)
+    with pytest.raises(wp.WeightportError, match=f"model_type={config.model_type}"):
+        wp.Recipe.open(recipe).plan(tmp_path)

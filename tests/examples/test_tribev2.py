@@ -143,3 +143,9 @@ def test_a_missing_tensor_is_named(missing):
 def test_what_the_port_cannot_hold_is_refused(source, message):
     with pytest.raises(wp.RecipeError, match=message):
         RECIPE.plan(source, ORDER)
+
+
+@pytest.mark.parametrize("part", ["time_pos_embed", "low_rank_head", "audio"])
+def test_a_whole_part_cannot_be_missing(part):
+    with pytest.raises(wp.RecipeError, match=part):
+        RECIPE.plan(headers({name: shape for name, shape in RELEASED.items() if part not in name}), ORDER)

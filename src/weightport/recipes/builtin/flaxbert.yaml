@@ -3,6 +3,7 @@ description: BERT from transformers to FlaxBERT, with a kernel for each attentio
 convention: linen
 params:
   heads: {config: num_attention_heads, type: int, must_agree: true, help: the number of attention heads}
+  model_type: {config: model_type, default: bert}
 uniform: i
 rules:
   # BertModel's names lack the prefix `bert.`, hence {bert.|}.
@@ -11,6 +12,7 @@ rules:
   - from: "{bert.|}embeddings.position_embeddings.weight"
     to: bert.position_embeddings.embedding
     ops: [rearrange: position hidden -> 1 position hidden]
+    expect: {model_type: bert}  # RoBERTa has the same names, but counts positions from 2.
   - from: "{bert.|}embeddings.LayerNorm.{weight|gamma,bias|beta}"
     to: bert.embeddings_layer_norm.{scale,bias}
 

@@ -12,12 +12,15 @@ params:
       heads * shape_of('model.layers.0.self_attn.k_proj.weight')[0]
       // shape_of('model.layers.0.self_attn.q_proj.weight')[0] if has('model.layers.0.self_attn.k_proj.weight') else
       heads * shape_of('layers.0.attention.wk.weight')[0] // shape_of('layers.0.attention.wq.weight')[0]
+  model_type: {config: model_type, default: llama}
+  tied: {config: tie_word_embeddings, default: true}
 uniform: i
 rules:
   - {from: model.embed_tokens.weight, to: tok_embeddings.weight}
   # transformers rotates channel j with j + d/2, and Meta rotates neighbours.
   - from: model.layers.{i}.self_attn.{q,k,v}_proj.{kind}
     to: layers.{i}.attention.w{q,k,v}.{kind}
+    expect: {model_type: [llama, mistral, qwen2]}  # Gemma and others have these names, but compute otherwise.
     ops:
       - rearrange: {pattern: (heads 2 d) ... -> (heads d 2) ..., only: 0}
       - rearrange: {pattern: (kv_heads 2 d) ... -> (kv_heads d 2) ..., only: 1}
@@ -26,6 +29,6 @@ rules:
   - {from: "model.layers.{i}.{input,post_attention}_layernorm.weight", to: "layers.{i}.{attention,ffn}_norm.weight"}
   - {from: model.norm.weight, to: norm.weight}
   - {from: lm_head.weight, to: output.weight, optional: true}
-  - {read: model.embed_tokens.weight, to: output.weight, when: not has('lm_head.weight')}
+  - {read: model.embed_tokens.weight, to: output.weight, when: not has('lm_head.weight'), expect: tied}
   - {drop: "model.layers.{i}.self_attn.rotary_emb.inv_freq", optional: true}
   - leave: rope.freqs
