@@ -57,3 +57,10 @@ def test_type_checkers_see_every_public_name():
 
     stub = Path(weightport.__file__).with_suffix(".pyi").read_text()
     assert sorted(re.findall(r" as (\w+)", stub)) == sorted(weightport.__all__)
+
+
+def test_the_readme_shows_what_its_example_prints(capsys):
+    namespace = {"__name__": __name__}
+    for code in examples(ROOT / "README.md"):
+        exec(code, namespace)
+        assert f"\n{capsys.readouterr().out.strip()}\n```" in (ROOT / "README.md").read_text()

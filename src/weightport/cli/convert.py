@@ -13,7 +13,8 @@ from weightport.core.names import listing, printable
 from weightport.core.sizes import format_size
 from weightport.sources.open import OpenOptions, open
 from weightport.transfer import destinations
-from weightport.transfer.convert import convert, prepare
+from weightport.transfer.convert import convert
+from weightport.transfer.preparing import prepare
 
 _PLANNING = ("recipe", "params", "config", "subtree", "inverse", "dtype", "overflow")
 

@@ -2,59 +2,18 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Unpack
+from dataclasses import replace
+from typing import Any, Unpack
 
 from weightport.core.collection import collector_paused
-from weightport.core.errors import FormatError, RecipeError
+from weightport.core.errors import FormatError
 from weightport.engine.writing import Progress
 from weightport.sources.open import OpenOptions, borrow
 from weightport.storage.addresses import Address
-from weightport.tensors.casts import Overflow, cast_weights
-from weightport.tensors.checkpoint import Checkpoint
+from weightport.tensors.casts import Overflow
 from weightport.tensors.report import Report
 from weightport.transfer import destinations, outputs
-
-if TYPE_CHECKING:
-    from weightport.recipes import Plan
-
-
-@dataclass(frozen=True)
-class Conversion:
-    """An output before any of it is read or written."""
-
-    checkpoint: Checkpoint
-    report: Report
-    plan: "Plan | None"
-
-
-def prepare(
-    source: Checkpoint,
-    *,
-    recipe: Any = None,
-    params: Mapping[str, Any] | None = None,
-    config: Any = None,
-    subtree: str = "",
-    inverse: bool = False,
-    dtype: Any = None,
-    overflow: Overflow = "error",
-) -> Conversion:
-    """Work out a conversion from headers alone."""
-    checkpoint, plan = source.subtree(subtree), None
-    report = Report(loaded=list(checkpoint))
-    if recipe is not None:
-        from weightport.recipes import as_recipe
-
-        chosen = as_recipe(recipe).inverse() if inverse else as_recipe(recipe)
-        plan = chosen.plan(checkpoint, params=params, config=config, overflow=overflow)
-        checkpoint, report = plan.checkpoint, replace(plan.report, lossy=list(plan.lossy))
-    elif inverse or params:
-        raise RecipeError("`inverse` and params need a recipe. Name one with recipe= (--recipe).")
-    casts = {} if dtype is None else cast_weights(checkpoint, dtype, overflow)
-    if casts:
-        checkpoint = replace(checkpoint, tensors={**checkpoint.tensors, **casts})
-    report = replace(report, cast=list(dict.fromkeys([*report.cast, *casts])), nbytes=checkpoint.nbytes)
-    return Conversion(checkpoint, report, plan)
+from weightport.transfer.preparing import prepare
 
 
 @collector_paused()

@@ -17,7 +17,7 @@ from weightport.tensors.kernels import as_bytes
 from weightport.tensors.reading import scan
 from weightport.tensors.regions import Region
 from weightport.tensors.tensor import Tensor
-from weightport.transfer.convert import prepare
+from weightport.transfer.preparing import prepare
 
 _PIECE = 1 << 16
 _LINES = 20

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from weightport import frameworks
 from weightport.core.collection import collector_paused
-from weightport.core.errors import LoadError, RecipeError
+from weightport.core.errors import LoadError
 from weightport.frameworks import Template
 from weightport.frameworks.filling import apart_from
 from weightport.sources.open import OpenOptions, borrow
@@ -18,6 +18,7 @@ from weightport.transfer.loading.matching import Match, Policy, match
 from weightport.transfer.loading.supply import Supply
 
 Patterns = str | Iterable[str]
+from weightport.transfer.preparing import prepare
 
 
 @collector_paused()
@@ -63,17 +64,11 @@ def load(
     policy = Policy(*allowed, dtype, overflow)
     with borrow(source, **options) as opened:
         whole = replace(opened, tensors={**opened.tensors, **apart_from(template, opened)})
-        checkpoint, plan = whole.subtree(subtree), None
-        if recipe is not None:
-            from weightport.recipes import as_recipe
-
-            chosen = as_recipe(recipe).inverse() if inverse else as_recipe(recipe)
-            plan = chosen.plan(checkpoint, params=params, config=config, overflow=overflow, allow_unused=allowed[1])
-            if not accept_guesses:
-                plan.require_accepted()
-        elif inverse or params:
-            raise RecipeError("`inverse` and params need a recipe. Name one with recipe=.")
-        supply = Supply.of(checkpoint) if plan is None else Supply.of_plan(plan)
+        steps = {"subtree": subtree, "recipe": recipe, "params": params, "config": config, "inverse": inverse}
+        prepared = prepare(whole, **steps, overflow=overflow, allow_unused=allowed[1])
+        if prepared.plan is not None and not accept_guesses:
+            prepared.plan.require_accepted()
+        supply = Supply.of(prepared.checkpoint) if prepared.plan is None else Supply.of_plan(prepared.plan)
         supply = renaming.strip(supply.with_layers_of(whole), template, _listed(strip))
         supply = _adapted(supply, layouts.Target(template, layers or {}), convention)
         return _write(match(supply, template, policy), template, device)

@@ -1,0 +1,52 @@
+"""The steps that `convert`, `load` and `diff` share: subtree, recipe, dtype."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from weightport.core.errors import RecipeError
+from weightport.tensors.casts import Overflow, cast_weights
+from weightport.tensors.checkpoint import Checkpoint
+from weightport.tensors.report import Report
+
+if TYPE_CHECKING:
+    from weightport.recipes import Plan
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """An output before any of it is read or written."""
+
+    checkpoint: Checkpoint
+    report: Report
+    plan: "Plan | None"
+
+
+def prepare(
+    source: Checkpoint,
+    *,
+    recipe: Any = None,
+    params: Mapping[str, Any] | None = None,
+    config: Any = None,
+    subtree: str = "",
+    inverse: bool = False,
+    dtype: Any = None,
+    overflow: Overflow = "error",
+    allow_unused: Iterable[str] = (),
+) -> Conversion:
+    """Work out a conversion from headers alone."""
+    checkpoint, plan = source.subtree(subtree), None
+    report = Report(loaded=list(checkpoint))
+    if recipe is not None:
+        from weightport.recipes import as_recipe
+
+        chosen = as_recipe(recipe).inverse() if inverse else as_recipe(recipe)
+        plan = chosen.plan(checkpoint, params=params, config=config, overflow=overflow, allow_unused=allow_unused)
+        checkpoint, report = plan.checkpoint, replace(plan.report, lossy=list(plan.lossy))
+    elif inverse or params:
+        raise RecipeError("`inverse` and params need a recipe. Name one with recipe= (--recipe).")
+    casts = {} if dtype is None else cast_weights(checkpoint, dtype, overflow)
+    if casts:
+        checkpoint = replace(checkpoint, tensors={**checkpoint.tensors, **casts})
+    report = replace(report, cast=list(dict.fromkeys([*report.cast, *casts])), nbytes=checkpoint.nbytes)
+    return Conversion(checkpoint, report, plan)
