@@ -154,6 +154,8 @@ def test_without_the_calls_that_only_linux_has(tmp_path, monkeypatch):
     ("tree", "name", "options", "cause"),
     [
         (weights(0), "llama-3.2", {}, r"suffix '\.2'.*end the path with /"),
+        ({"w\udc80": np.ones(1)}, "a", {}, "not valid Unicode"),
+        ({"w": np.ma.masked_equal([1, 2], 1)}, "a", {}, "masked"),
         (weights(0), "a", {"format": "zarr"}, "not a format"),
         (weights(0), "a", {"dtype": "int8"}, "cannot be int8"),
         (weights(0), "a", {"dtype": "float17"}, "not a tensor dtype"),

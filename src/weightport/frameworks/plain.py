@@ -9,6 +9,7 @@ import numpy as np
 
 from weightport.core import trees
 from weightport.core.dtypes import DType
+from weightport.core.errors import FormatError
 from weightport.frameworks.base import Arrays, Container, Landing, Members
 from weightport.tensors.regions import Shape
 from weightport.tensors.strided import InMemory
@@ -42,6 +43,8 @@ class Dataclasses(Container):
 
 class NumpyArrays(Arrays):
     def tensor(self, array: Any) -> Tensor:
+        if hasattr(array, "mask") and np.any(array.mask):
+            raise FormatError("A masked array would lose its mask. Store `.filled()` and `.mask` as two arrays.")
         return InMemory(array)
 
     def to_numpy(self, array: Any) -> np.ndarray:

@@ -150,9 +150,9 @@ class Tensor:
 
     def reshape(self, shape: Sequence[int] | int, *more: int) -> "Tensor":
         """The same elements in row-major order under another shape; one size may be -1."""
-        sizes = (shape, *more) if isinstance(shape, int | np.integer) else tuple(shape)
-        if sizes.count(-1) == 1 and prod(sizes):
-            known = prod(size for size in sizes if size != -1)
+        sizes: Shape = (shape, *more) if isinstance(shape, int | np.integer) else tuple(shape)
+        if sizes.count(-1) == 1 and 0 not in sizes:
+            known = -prod(sizes)
             sizes = tuple(self.size // known if size == -1 else size for size in sizes)
         if prod(sizes) != self.size or min(sizes, default=0) < 0:
             raise ValueError(f"Cannot reshape {list(self.shape)} to {list(sizes)}.")

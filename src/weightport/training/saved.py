@@ -11,7 +11,7 @@ from weightport.tensors.checkpoint import Checkpoint
 from weightport.tensors.extras import Extras
 from weightport.training.objects import joined
 from weightport.training.records import Record
-from weightport.transfer.convert import prepare
+from weightport.transfer.preparing import prepare
 
 _KEY_ALGORITHMS = {"fry": "threefry2x32", "urbg": "unsafe_rbg"}  # Where JAX's tag is not the name.
 

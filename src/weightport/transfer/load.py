@@ -16,9 +16,9 @@ from weightport.tensors.report import Report
 from weightport.transfer.loading import layouts, origins, renaming
 from weightport.transfer.loading.matching import Match, Policy, match
 from weightport.transfer.loading.supply import Supply
+from weightport.transfer.preparing import prepare
 
 Patterns = str | Iterable[str]
-from weightport.transfer.preparing import prepare
 
 
 @collector_paused()

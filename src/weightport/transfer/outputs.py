@@ -89,7 +89,10 @@ def _staging(destination: Destination, key: str | None) -> AbstractContextManage
 
 
 def _layout(checkpoint: Checkpoint, format: str) -> Layout:
-    return formats.module(formats.WRITTEN_FORMATS[format][0]).layout(checkpoint)
+    try:
+        return formats.module(formats.WRITTEN_FORMATS[format][0]).layout(checkpoint)
+    except UnicodeEncodeError as error:
+        raise FormatError(f"The text {error.object[:200]!r} is not valid Unicode, so it cannot be stored.") from error
 
 
 def _portable(checkpoint: Checkpoint) -> Checkpoint:

@@ -35,7 +35,7 @@ def prepare(
     allow_unused: Iterable[str] = (),
 ) -> Conversion:
     """Work out a conversion from headers alone."""
-    checkpoint, plan = source.subtree(subtree), None
+    checkpoint, plan = source.subtree(subtree or ""), None
     report = Report(loaded=list(checkpoint))
     if recipe is not None:
         from weightport.recipes import as_recipe

@@ -62,7 +62,8 @@ def name_by_position(supply: Supply, template: Template) -> Supply:
 
 def adapt_weight_norm(supply: Supply, template: Template) -> Supply:
     """Give each gain and direction the model's spelling, or fold them if the model has neither."""
-    renames, folds = {}, {}
+    renames: dict[str, str] = {}
+    folds = {}
     for name in (name for name in supply.tensors if name not in template.slots):
         for gain, other in permutations(_WEIGHT_NORM):
             if not (match := gain.fullmatch(name)):
