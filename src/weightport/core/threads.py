@@ -11,8 +11,8 @@ MAX_THREADS = 16
 
 def thread_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # Two more than the cores, so that none idles while a thread waits for the disk.
-    return min(cores + 2, MAX_THREADS)
+    # One more than the cores, so that none idles while a thread waits for the disk.
+    return min(cores + 1, MAX_THREADS)
 
 
 def run_tasks(tasks: Sequence[Task], threads: int | None = None) -> None:

@@ -22,7 +22,7 @@ class Output:
         self._syncer = threading.Thread(target=self._keep_syncing, daemon=True)
         self._sync_failure: OSError | None = None
         try:
-            system.reserve(self._fd, size)
+            os.ftruncate(self._fd, size)
         except BaseException:
             os.close(self._fd)
             raise

@@ -11,7 +11,6 @@ from pathlib import Path
 MAX_BUFFERS = 1024  # IOV_MAX on Linux and macOS.
 O_BINARY = getattr(os, "O_BINARY", 0)
 
-_WORTH_RESERVING = 1 << 24
 _HUGE_PAGES_FROM = 4 << 20
 _seek_lock = threading.Lock()
 
@@ -32,18 +31,6 @@ def write_at(fd: int, data: memoryview, offset: int) -> int:
     with _seek_lock:
         os.lseek(fd, offset, os.SEEK_SET)
         return os.write(fd, data)
-
-
-def reserve(fd: int, size: int) -> None:
-    """Give a new file its size and, on Linux, its blocks: writing is then cheaper, and a full disk shows at once."""
-    os.ftruncate(fd, size)
-    if sys.platform == "linux" and sys.maxsize > 2**32 and size > _WORTH_RESERVING:
-        import ctypes
-
-        # Not os.posix_fallocate: where the file system lacks the call, glibc would write every block instead.
-        fallocate = ctypes.CDLL(None, use_errno=True).fallocate
-        if fallocate(fd, 0, ctypes.c_int64(0), ctypes.c_int64(size)) and ctypes.get_errno() == errno.ENOSPC:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def start_writeback(fd: int, offset: int, size: int) -> None:

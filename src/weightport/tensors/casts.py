@@ -17,7 +17,7 @@ from weightport.tensors.views import Derived
 
 Overflow = Literal["error", "saturate"]
 
-_PIECE = 1 << 18  # Elements converted at once, so that the temporaries stay in the cache.
+_PIECE = 1 << 19  # Elements converted at once, so that the temporaries stay in the cache.
 _RANK = {"bool": 0, "int": 1, "float": 2, "complex": 3}
 
 
