@@ -64,7 +64,7 @@ def test_any_config_round_trips(syntax, config):
     ("name", "text", "line"),
     [
         ("run.json", '{"a": 1,\n"b": }', 2),
-        ("run.json", '{"a": 1,\n"b": 2,\n}', 3),
+        ("run.json", '{"a": 1,\n"b": 2,\n"c"}', 3),
         ("run.yaml", "a: 1\nb: [1, 2\nc: 3\n", 2),
         ("run.yaml", "a: 1\nb: 2\na: 3\n", 3),
         ("run.yaml", "a:\n\tb: 2\n", 2),
