@@ -65,6 +65,8 @@ class Save:
         with telling_failures(team):
             team.send("offer", 0, sharing.offer(self.record.step, self.captured))
             draft, share = team.receive("share", 0, tuple[str, list[str]])
+        # Process 0 answers a failed write with the first cause, which may be its own failure that removed the draft.
+        with contextlib.suppress(StorageError), telling_failures(team):
             if not (folder := self.run.folder / draft).is_dir():
                 raise StorageError(f"{folder} is gone, or is not shared. All processes must save to one shared folder.")
             self._write_share(share, {}, folder / self.record.state_file(team.index))
