@@ -119,7 +119,9 @@ def drafting(target: Path, key: str | None = None) -> Iterator[Draft]:
             try:
                 yield draft
             except BaseException as error:
-                draft.clear(keep_finished=can_resume_after(error))
+                # Another process may still be writing here. The next run clears up, and this error is the one to tell.
+                with contextlib.suppress(OSError):
+                    draft.clear(keep_finished=can_resume_after(error))
                 raise
             draft.clear()
 
