@@ -5,8 +5,8 @@ from einops import rearrange
 from hypothesis import given
 from hypothesis import strategies as st
 
-from weightport.comparison.layouts import align, layouts
-from weightport.comparison.numerics import relative_error
+from weightport.comparison.arrays.layouts import align, layouts
+from weightport.comparison.arrays.numerics import relative_error
 
 
 def normal(*shape, seed=0):

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
-from weightport.comparison.numerics import single
+from weightport.comparison.arrays.numerics import single
 from weightport.core.errors import FormatError
 from weightport.inference.arrangements import Arrangement
 from weightport.inference.catalog import Catalog

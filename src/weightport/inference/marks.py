@@ -11,8 +11,8 @@ from typing import Literal
 
 import numpy as np
 
-from weightport.comparison.layouts import Alignment, align, sample_positions
-from weightport.comparison.numerics import UNRELATED, double, is_float, relative_error
+from weightport.comparison.arrays.layouts import Alignment, align, sample_positions
+from weightport.comparison.arrays.numerics import UNRELATED, double, is_float, relative_error
 from weightport.inference.catalog import Catalog
 from weightport.inference.guessing import Guess
 from weightport.inference.layers import Layer

@@ -9,7 +9,7 @@ from math import prod
 from typing import Any
 
 from weightport import frameworks
-from weightport.comparison.numerics import relative_error, single
+from weightport.comparison.arrays.numerics import relative_error, single
 from weightport.core.names import natural_key
 from weightport.frameworks.conventions import CONVENTIONS
 from weightport.frameworks.conventions.forms import Leaf

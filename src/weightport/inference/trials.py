@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from weightport.comparison.numerics import spacing
+from weightport.comparison.arrays.numerics import spacing
 from weightport.inference.bench import Bench
 from weightport.inference.guessing import Guess, Guesser
 from weightport.inference.layers import Layer, Part

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations, permutations
 from math import gcd
 
-from weightport.comparison.layouts import divisors
+from weightport.comparison.arrays.layouts import divisors
 from weightport.inference.catalog import feed
 from weightport.inference.guessing import Guess
 from weightport.inference.layers import Layer, words_of

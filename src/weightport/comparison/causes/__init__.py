@@ -1,16 +1,16 @@
-"""Why a step diverges. A cause is a function of a `Scene` that gives a `Finding` only if the numbers confirm it."""
+"""Why a step diverges. A cause is a function of a `Evidence` that gives a `Finding` only if the numbers confirm it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
 from weightport.comparison.causes import activations, attention, layers, norms, precision, values, weights
+from weightport.comparison.causes.evidence import Evidence
 from weightport.comparison.causes.findings import Cause, Fault, Finding
-from weightport.comparison.scene import Scene
 
 __all__ = ["CAUSES", "OF_STEPS", "OF_WEIGHTS", "SUBTLE", "Cause", "Fault", "Finding", "Table", "diagnose"]
 
-Test = Callable[[Scene], Finding | None]
+Test = Callable[[Evidence], Finding | None]
 
 Table = tuple[tuple[Test, ...], ...]
 
@@ -54,13 +54,13 @@ CAUSES: Table = (
 )
 
 
-def diagnose(scenes: Sequence[Scene], causes: Table = CAUSES) -> tuple[Scene, Finding] | None:
-    """The best confirmed cause, and the scene that confirms it."""
+def diagnose(candidates: Sequence[Evidence], causes: Table = CAUSES) -> tuple[Evidence, Finding] | None:
+    """The best confirmed cause, and the evidence that confirms it."""
     for rivals in causes:
-        for scene in scenes:
-            findings = sorted(filter(None, (test(scene) for test in rivals)), key=lambda finding: finding.residual)
+        for evidence in candidates:
+            findings = sorted(filter(None, (test(evidence) for test in rivals)), key=lambda finding: finding.residual)
             if findings:
                 best = findings[0]
                 is_tied = any(other.kind != best.kind and other.residual < 1.3 * best.residual for other in findings)
-                return None if is_tied else (scene, best)
+                return None if is_tied else (evidence, best)
     return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from weightport.comparison.runs import Use
+from weightport.comparison.pairing.runs import Use
 from weightport.tracing import Call
 
 Fault = Literal["weights", "code", "input"]

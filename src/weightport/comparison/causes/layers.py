@@ -7,15 +7,15 @@ from functools import lru_cache
 
 import numpy as np
 
+from weightport.comparison.arrays.hashes import ValueHash
+from weightport.comparison.arrays.layouts import Alignment
+from weightport.comparison.arrays.numerics import relative_error
+from weightport.comparison.causes.evidence import Evidence, weights_of
 from weightport.comparison.causes.findings import Finding
 from weightport.comparison.causes.weights import RESHAPED
-from weightport.comparison.layouts import Alignment
-from weightport.comparison.links import overlay
-from weightport.comparison.numerics import relative_error
+from weightport.comparison.pairing.links import overlay
 from weightport.comparison.replay.linear import Linear, fit_linear
 from weightport.comparison.replay.sliding import Geometry, Sliding, fit_convolution, fit_pool
-from weightport.comparison.scene import Scene, weights_of
-from weightport.comparison.tallies import Tally
 
 _RECENT = 2
 _TRANSPOSED = (
@@ -24,54 +24,55 @@ _TRANSPOSED = (
 )
 
 
-def matrix_layout(scene: Scene) -> Finding | None:
-    if not (fits := _linears(scene)):
+def matrix_layout(evidence: Evidence) -> Finding | None:
+    if not (fits := _linears(evidence)):
         return None
     ours, theirs = fits
-    if all(_holds(ours.matrix, other.matrix, scene) for other in theirs):
+    if all(_holds(ours.matrix, other.matrix, evidence) for other in theirs):
         return None
     if any(
-        _holds(ours.matrix.T, other.matrix, scene) or _holds(ours.matrix, other.matrix.T, scene) for other in theirs
+        _holds(ours.matrix.T, other.matrix, evidence) or _holds(ours.matrix, other.matrix.T, evidence)
+        for other in theirs
     ):
         return Finding("transposed", _TRANSPOSED.format(ours.name), fault="weights")
-    if _has_same_values(scene, ours, theirs):
+    if _has_same_values(evidence, ours, theirs):
         # Outputs that are right but for their order may be a choice of the port's that it undoes later.
         lengths = [np.linalg.norm(fit.matrix, axis=0) for fit in (ours, *theirs)]
         mine, others = np.sort(lengths[0]), np.sort(np.concatenate(lengths[1:]))
-        is_decisive = mine.shape != others.shape or relative_error(mine, others) > scene.precision.exact / 2
+        is_decisive = mine.shape != others.shape or relative_error(mine, others) > evidence.precision.exact / 2
         return Finding("reshaped", RESHAPED.format(ours.name), fault="weights", is_decisive=is_decisive)
     return None
 
 
-def hidden_transpose(scene: Scene) -> Finding | None:
+def hidden_transpose(evidence: Evidence) -> Finding | None:
     """In a module that does the work of several layers, replay the reference's with one square matrix transposed."""
-    if not scene.hidden_layer or not scene.pairing.port.weights(scene.module) or scene.found is None:
+    if not evidence.hidden_layer or not evidence.pairing.port.weights(evidence.module) or evidence.found is None:
         return None
-    entering, last = scene.hidden_layer
-    if last.is_square and scene.reproduces(last.transposed().of(entering.array), scene.found):
-        return _transposed_twin(scene, last)
-    if form := scene.attention or scene.activation:
-        for position, entering, linear in scene.unseen_layers():
+    entering, last = evidence.hidden_layer
+    if last.is_square and evidence.reproduces(last.transposed().of(entering.array), evidence.found):
+        return _transposed_twin(evidence, last)
+    if form := evidence.attention or evidence.activation:
+        for position, entering, linear in evidence.unseen_layers():
             if linear.is_square and position in form.operands:
-                sources = list(scene.port.sources)
+                sources = list(evidence.port.sources)
                 sources[position] = linear.transposed().of(entering.array).reshape(sources[position].shape)
-                if scene.confirm(form, [form], replace(scene.port, sources=sources)):
-                    return _transposed_twin(scene, linear)
+                if evidence.confirm(form, [form], replace(evidence.port, sources=sources)):
+                    return _transposed_twin(evidence, linear)
     return None
 
 
-def _transposed_twin(scene: Scene, linear: Linear) -> Finding:
-    theirs, ours = scene.pairing.reference_weights, scene.pairing.port_weights
-    twins = (twin for weight in theirs.tallies if str(weight) == linear.name for twin in theirs.twins(weight, ours))
+def _transposed_twin(evidence: Evidence, linear: Linear) -> Finding:
+    theirs, ours = evidence.pairing.reference_weights, evidence.pairing.port_weights
+    twins = (twin for weight in theirs.hashes if str(weight) == linear.name for twin in theirs.twins(weight, ours))
     name = next(twins, f"what stands for the reference's {linear.name}")
     return Finding("transposed", _TRANSPOSED.format(name), fault="weights")
 
 
-def kernel_layout(scene: Scene) -> Finding | None:
-    if not (fits := _convolutions(scene)):
+def kernel_layout(evidence: Evidence) -> Finding | None:
+    if not (fits := _convolutions(evidence)):
         return None
     ours, theirs = (fit.kernel for fit in fits)
-    if ours is None or theirs is None or _equal(ours, theirs, scene):
+    if ours is None or theirs is None or _equal(ours, theirs, evidence):
         return None
     space = tuple(range(1, ours.ndim - 1))
     mistakes = [
@@ -81,16 +82,16 @@ def kernel_layout(scene: Scene) -> Finding | None:
         ("transposed", "is transposed in both space and channels", "Swap both", theirs.T),
     ]
     for kind, problem, fix, mistaken in mistakes:
-        if _equal(ours, mistaken, scene):
+        if _equal(ours, mistaken, evidence):
             return Finding(kind, f"The kernel {fits[0].name} {problem}. {fix} as you load it.", fault="weights")
-    dtype = scene.pairing.port_weights.dtype
-    if Tally.of(ours, dtype) == Tally.of(theirs, dtype):
+    dtype = evidence.pairing.port_weights.dtype
+    if ValueHash.of(ours, dtype) == ValueHash.of(theirs, dtype):
         return Finding("reshaped", RESHAPED.format(fits[0].name), fault="weights")
     return None
 
 
-def geometry(scene: Scene) -> Finding | None:
-    if not (fits := _convolutions(scene) or _pools(scene)):
+def geometry(evidence: Evidence) -> Finding | None:
+    if not (fits := _convolutions(evidence) or _pools(evidence)):
         return None
     ours, theirs = (fit.geometry for fit in fits)
     for kind, settings in (
@@ -113,35 +114,35 @@ def geometry(scene: Scene) -> Finding | None:
 
 
 @lru_cache(maxsize=1)
-def _linears(scene: Scene) -> tuple[Linear, list[Linear]] | None:
+def _linears(evidence: Evidence) -> tuple[Linear, list[Linear]] | None:
     """The port's linear layer and its counterparts, if that is what they are and their inputs agree."""
-    pairing, module = scene.pairing, scene.module
-    if not module or not pairing.is_firm(scene.link.port) or not (inputs := pairing.port.inputs(module)):
+    pairing, module = evidence.pairing, evidence.module
+    if not module or not pairing.must_match(evidence.link.port) or not (inputs := pairing.port.inputs(module)):
         return None
-    if not any(link.error <= scene.noise.tolerance(link) for link in pairing.expected(inputs[0])):
+    if not any(link.error <= evidence.noise.tolerance(link) for link in pairing.expected(inputs[0])):
         return None
     fits = []
     for run, call in ((pairing.port, module), *((pairing.reference, other) for other in pairing.counterparts[module])):
         x, y = run.inputs(call)[0].array, run.outputs(call)[0].array
-        if not (fit := fit_linear(x, y, weights_of(run, call), scene.precision.rounding)):
+        if not (fit := fit_linear(x, y, weights_of(run, call), evidence.precision.rounding)):
             return None
         fits.append(fit)
     return fits[0], fits[1:]
 
 
 @lru_cache(maxsize=1)
-def _convolutions(scene: Scene) -> tuple[Sliding, Sliding] | None:
-    pairing, module = scene.pairing, scene.module
-    if not module or not pairing.is_firm(scene.link.port):
+def _convolutions(evidence: Evidence) -> tuple[Sliding, Sliding] | None:
+    pairing, module = evidence.pairing, evidence.module
+    if not module or not pairing.must_match(evidence.link.port):
         return None
     sides = ((pairing.port, module), (pairing.reference, pairing.counterparts[module][0]))
     if not all(run.inputs(call) for run, call in sides):
         return None
     inputs = [run.inputs(call)[0].array for run, call in sides]
-    tolerance = scene.precision.rounding
+    tolerance = evidence.precision.rounding
     if inputs[0].size != inputs[1].size:
         # One side padded its input beforehand, so both are fitted to the other's, which has some noise.
-        inputs, tolerance = [min(inputs, key=np.size)] * 2, scene.noise.tolerance(scene.link)
+        inputs, tolerance = [min(inputs, key=np.size)] * 2, evidence.noise.tolerance(evidence.link)
     ours, theirs = (
         fit_convolution(x, run.outputs(call)[0].array, weights_of(run, call), tolerance)
         for x, (run, call) in zip(inputs, sides, strict=True)
@@ -149,34 +150,34 @@ def _convolutions(scene: Scene) -> tuple[Sliding, Sliding] | None:
     return (ours, theirs) if ours and theirs else None
 
 
-def _pools(scene: Scene) -> tuple[Sliding, Sliding] | None:
-    if scene.pairing.is_firm(scene.link.port):
+def _pools(evidence: Evidence) -> tuple[Sliding, Sliding] | None:
+    if evidence.pairing.must_match(evidence.link.port):
         return None
-    for theirs, ours in list(zip(scene.reference.sources, scene.port.sources, strict=True))[:_RECENT]:
-        if expected := fit_pool(theirs, scene.expected, scene.precision.rounding):
-            found = fit_pool(ours, scene.link.port.array, scene.precision.rounding + 2 * scene.noise.level)
+    for theirs, ours in list(zip(evidence.reference.sources, evidence.port.sources, strict=True))[:_RECENT]:
+        if expected := fit_pool(theirs, evidence.expected, evidence.precision.rounding):
+            found = fit_pool(ours, evidence.link.port.array, evidence.precision.rounding + 2 * evidence.noise.level)
             return (found, expected) if found else None
     return None
 
 
-def _holds(first: np.ndarray, second: np.ndarray, scene: Scene) -> bool:
+def _holds(first: np.ndarray, second: np.ndarray, evidence: Evidence) -> bool:
     """Whether the columns of the narrower matrix are columns of the wider."""
     found: Alignment | None = (
         overlay(np.ascontiguousarray(first), np.ascontiguousarray(second)) if len(first) == len(second) else None
     )
-    return bool(found and not found.layout.transposes and found.error <= scene.precision.visible)
+    return bool(found and not found.layout.transposes and found.error <= evidence.precision.visible)
 
 
-def _equal(first: np.ndarray, second: np.ndarray, scene: Scene) -> bool:
-    return first.shape == second.shape and relative_error(first, second) <= scene.precision.visible
+def _equal(first: np.ndarray, second: np.ndarray, evidence: Evidence) -> bool:
+    return first.shape == second.shape and relative_error(first, second) <= evidence.precision.visible
 
 
-def _has_same_values(scene: Scene, ours: Linear, theirs: list[Linear]) -> bool:
-    holdings = scene.pairing.port_weights
-    if not any(str(weight) == ours.name for weight in scene.misplaced.strays):
-        return bool(holdings.tallies)
-    return Tally.of(ours.matrix, holdings.dtype) == Tally.joined(
-        Tally.of(other.matrix, holdings.dtype) for other in theirs
+def _has_same_values(evidence: Evidence, ours: Linear, theirs: list[Linear]) -> bool:
+    index = evidence.pairing.port_weights
+    if not any(str(weight) == ours.name for weight in evidence.misplaced.strays):
+        return bool(index.hashes)
+    return ValueHash.of(ours.matrix, index.dtype) == ValueHash.joined(
+        ValueHash.of(other.matrix, index.dtype) for other in theirs
     )
 
 

@@ -5,64 +5,67 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import combinations
 
+from weightport.comparison.arrays.numerics import SINGLE, relative_error
+from weightport.comparison.causes.evidence import Evidence
 from weightport.comparison.causes.findings import Finding
-from weightport.comparison.noise import Precision
-from weightport.comparison.numerics import SINGLE, relative_error
+from weightport.comparison.pairing.noise import Precision
 from weightport.comparison.replay.norms import EPSILONS, Norm, details, kinds, preferred
 from weightport.comparison.replay.steps import Step
-from weightport.comparison.scene import Scene
 
 _ROLES = ("gain", "bias", "mean", "variance")
 _EPSILON = "Wrong epsilon: the port uses {} and the reference {}. Give this norm the reference's epsilon."
 
 
-def epsilon(scene: Scene) -> Finding | None:
-    if not (norm := scene.norm):
+def epsilon(evidence: Evidence) -> Finding | None:
+    if not (norm := evidence.norm):
         return None
-    if not scene.departs_from(norm):
-        return _epsilon_under_rounding(scene, norm)
-    declared = [number for number in scene.port_numbers if 0 < number < 0.1]
+    if not evidence.departs_from(norm):
+        return _epsilon_under_rounding(evidence, norm)
+    declared = [number for number in evidence.port_numbers if 0 < number < 0.1]
     variants = [replace(norm, epsilon=value) for value in (*declared, *EPSILONS)]
-    if not (confirmed := scene.confirm(norm, variants)):
+    if not (confirmed := evidence.confirm(norm, variants)):
         return None
-    ours = _stated(scene.port, preferred(scene.port, variants, 0), declared)
-    theirs = _stated(scene.reference, norm, scene.reference_numbers)
+    ours = _stated(evidence.port, preferred(evidence.port, variants, 0), declared)
+    theirs = _stated(evidence.reference, norm, evidence.reference_numbers)
     return Finding("epsilon", _EPSILON.format(ours, theirs), confirmed[1])
 
 
-def _epsilon_under_rounding(scene: Scene, norm: Norm) -> Finding | None:
+def _epsilon_under_rounding(evidence: Evidence, norm: Norm) -> Finding | None:
     """Half precision can hide an epsilon. Stated ones count if each fits its run and float32 would show the change."""
-    if not scene.declared_epsilons or scene.pairing.spacing <= SINGLE:
+    if not evidence.declared_epsilons or evidence.pairing.spacing <= SINGLE:
         return None
-    ours, theirs = (replace(norm, epsilon=value) for value in scene.declared_epsilons)
-    for step, own, other in ((scene.port, ours, theirs), (scene.reference, theirs, ours)):
-        if step.residual(own) > min(scene.precision.rounding, 1.2 * step.residual(other) + SINGLE):
+    ours, theirs = (replace(norm, epsilon=value) for value in evidence.declared_epsilons)
+    for step, own, other in ((evidence.port, ours, theirs), (evidence.reference, theirs, ours)):
+        if step.residual(own) > min(evidence.precision.rounding, 1.2 * step.residual(other) + SINGLE):
             return None
-    rows = scene.reference.rows(norm.table)
-    if relative_error(*(form.predict(scene.reference, rows) for form in (ours, theirs))) < Precision.of(SINGLE).visible:
+    rows = evidence.reference.rows(norm.table)
+    if (
+        relative_error(*(form.predict(evidence.reference, rows) for form in (ours, theirs)))
+        < Precision.of(SINGLE).visible
+    ):
         return None
-    return Finding("epsilon", _EPSILON.format(f"{ours.epsilon:g}", f"{theirs.epsilon:g}"), scene.port.residual(ours))
+    return Finding("epsilon", _EPSILON.format(f"{ours.epsilon:g}", f"{theirs.epsilon:g}"), evidence.port.residual(ours))
 
 
-def gain_offset(scene: Scene) -> Finding | None:
-    if not (norm := scene.norm) or not norm.gain:
+def gain_offset(evidence: Evidence) -> Finding | None:
+    if not (norm := evidence.norm) or not norm.gain:
         return None
-    if not (confirmed := scene.confirm(norm, [replace(norm, gain_offset=norm.gain_offset + by) for by in (1, -1)])):
+    if not (confirmed := evidence.confirm(norm, [replace(norm, gain_offset=norm.gain_offset + by) for by in (1, -1)])):
         return None
     size, fix = ("large", "Subtract 1 from") if confirmed[0].gain_offset > norm.gain_offset else ("small", "Add 1 to")
     text = (
         f"The gain is offset by 1, too {size}: one side multiplies by g and the other by 1 + g. "
         f"{fix} the weight as you load it, or change the formula."
     )
-    return Finding("gain_offset", text, confirmed[1], "weights" if scene.misplaced else "code")
+    return Finding("gain_offset", text, confirmed[1], "weights" if evidence.misplaced else "code")
 
 
-def swapped_vectors(scene: Scene) -> Finding | None:
-    if not (norm := scene.norm):
+def swapped_vectors(evidence: Evidence) -> Finding | None:
+    if not (norm := evidence.norm):
         return None
     held = {role: getattr(norm, role) for role in _ROLES if getattr(norm, role)}
     swaps = {replace(norm, **{a: held[b], b: held[a]}): (a, b) for a, b in combinations(held, 2)}
-    if not (confirmed := scene.confirm(norm, swaps)):
+    if not (confirmed := evidence.confirm(norm, swaps)):
         return None
     first, second = swaps[confirmed[0]]
     if (first, second) == ("mean", "variance"):
@@ -72,11 +75,11 @@ def swapped_vectors(scene: Scene) -> Finding | None:
     return Finding("swapped", text, confirmed[1], "weights")
 
 
-def statistics(scene: Scene) -> Finding | None:
-    if not (norm := scene.norm):
+def statistics(evidence: Evidence) -> Finding | None:
+    if not (norm := evidence.norm):
         return None
     others = [kind for kind in kinds(norm) if kind != norm]
-    if not (confirmed := scene.confirm(norm, [*others, *details(norm)])):
+    if not (confirmed := evidence.confirm(norm, [*others, *details(norm)])):
         return None
     variant, residual = confirmed
     if {norm.scope, variant.scope} == {"stored", "batch"}:

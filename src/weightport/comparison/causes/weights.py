@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from weightport.comparison.arrays.layouts import Alignment, squeezed
+from weightport.comparison.arrays.numerics import RELATED, double, relative_error, single
+from weightport.comparison.causes.evidence import Evidence
 from weightport.comparison.causes.findings import Finding
-from weightport.comparison.layouts import Alignment, squeezed
-from weightport.comparison.links import overlay
-from weightport.comparison.numerics import RELATED, double, relative_error, single
-from weightport.comparison.scene import Scene
+from weightport.comparison.pairing.links import overlay
 from weightport.tracing import Call, Weight
 
 RESHAPED = (
@@ -21,9 +21,9 @@ RESHAPED = (
 )
 
 
-def swapped(scene: Scene) -> Finding | None:
-    theirs, ours = scene.pairing.reference_weights, scene.pairing.port_weights
-    for stray, due in mismatches(scene):
+def swapped(evidence: Evidence) -> Finding | None:
+    theirs, ours = evidence.pairing.reference_weights, evidence.pairing.port_weights
+    for stray, due in mismatches(evidence):
         held = [] if stray in ours.constants else ours.twins(stray, theirs)
         if held and ours.is_within(stray, theirs, held) and stray not in theirs.twins(due, ours):
             elsewhere = [other for other in theirs.twins(due, ours) if due not in theirs.constants]
@@ -32,13 +32,13 @@ def swapped(scene: Scene) -> Finding | None:
                 f"{'Swapped weights' if elsewhere else 'Weights mixed up'}: {stray} holds the reference's {held[0]} "
                 f"in place of its {due}{where}. Check the order of the layers and the names in the mapping."
             )
-            return blame_weight(scene, stray, "swapped", text)
+            return blame_weight(evidence, stray, "swapped", text)
     return None
 
 
-def never_loaded(scene: Scene) -> Finding | None:
-    theirs, ours = scene.pairing.reference_weights, scene.pairing.port_weights
-    pairs = list(mismatches(scene))
+def never_loaded(evidence: Evidence) -> Finding | None:
+    theirs, ours = evidence.pairing.reference_weights, evidence.pairing.port_weights
+    pairs = list(mismatches(evidence))
     # A port that computes one weight from the reference's (folding a norm in, say) may compute its others too.
     if not pairs or any(_is_derived(ours.run.read(stray), theirs.run.read(due)) for stray, due in pairs):
         return None
@@ -52,39 +52,39 @@ def never_loaded(scene: Scene) -> Finding | None:
         for stray in strays
     ]
     text = f"Never loaded: {'; '.join(states)}. Add what is missing to the mapping, and load strictly."
-    return blame_weight(scene, strays[0], "never_loaded", text)
+    return blame_weight(evidence, strays[0], "never_loaded", text)
 
 
-def reshaped_for_transposed(scene: Scene) -> Finding | None:
+def reshaped_for_transposed(evidence: Evidence) -> Finding | None:
     """For weights that plain code uses, where no layer can be replayed: the axes were exchanged but the values not."""
-    theirs, ours = scene.pairing.reference_weights, scene.pairing.port_weights
-    visible = scene.precision.visible
-    for call in ours.run.lineage(scene.module) if not scene.pairing.is_firm(scene.link.port) else ():
+    theirs, ours = evidence.pairing.reference_weights, evidence.pairing.port_weights
+    visible = evidence.precision.visible
+    for call in ours.run.lineage(evidence.module) if not evidence.pairing.must_match(evidence.link.port) else ():
         for weight in (weight for weight in ours.run.weights(call) if weight not in ours.constants):
             for twin in ours.twins(weight, theirs):
                 mine, other = squeezed(ours.run.shape(weight)), squeezed(theirs.run.shape(twin))
                 is_permuted = mine != other and sorted(mine) == sorted(other)
                 if is_permuted and relative_error(ours.run.read(weight), theirs.run.read(twin)) <= visible:
-                    return blame_weight(scene, weight, "reshaped", RESHAPED.format(weight))
+                    return blame_weight(evidence, weight, "reshaped", RESHAPED.format(weight))
     return None
 
 
-def blame_weight(scene: Scene, weight: Weight, kind: str, text: str) -> Finding:
-    return Finding(kind, text, fault="weights", module=_nearest(scene, scene.pairing.port_weights.owners[weight]))
+def blame_weight(evidence: Evidence, weight: Weight, kind: str, text: str) -> Finding:
+    return Finding(kind, text, fault="weights", module=_nearest(evidence, evidence.pairing.port_weights.owners[weight]))
 
 
-def _nearest(scene: Scene, owners: list[Call]) -> Call:
+def _nearest(evidence: Evidence, owners: list[Call]) -> Call:
     """Of the calls that use a weight, the last to begin before the step."""
-    port, time = scene.pairing.port, scene.link.port.time
+    port, time = evidence.pairing.port, evidence.link.port.time
     begun = [call for call in owners if all(use.time <= time for use in port.inputs(call))]
     return (begun or owners[:1])[-1]
 
 
-def altered(scene: Scene) -> Finding | None:
-    for stray, due in mismatches(scene):
-        ours, theirs = scene.pairing.port.read(stray), scene.pairing.reference.read(due)
+def altered(evidence: Evidence) -> Finding | None:
+    for stray, due in mismatches(evidence):
+        ours, theirs = evidence.pairing.port.read(stray), evidence.pairing.reference.read(due)
         found = overlay(ours, theirs)
-        if not found or not scene.precision.visible / 2 < found.error < RELATED:
+        if not found or not evidence.precision.visible / 2 < found.error < RELATED:
             continue
         text = (
             f"Other values: {stray} is near the reference's {due} but not equal to it (relative error "
@@ -92,9 +92,9 @@ def altered(scene: Scene) -> Finding | None:
         )
         # A right port may fold a gain into the rows or columns of a matrix, and then something else makes up for it.
         is_decisive = found.target.ndim > 1 and _error_after_scaling(found) > max(
-            found.error / 2, scene.precision.visible / 2
+            found.error / 2, evidence.precision.visible / 2
         )
-        return replace(blame_weight(scene, stray, "other_values", text), is_decisive=is_decisive)
+        return replace(blame_weight(evidence, stray, "other_values", text), is_decisive=is_decisive)
     return None
 
 
@@ -109,15 +109,15 @@ def _error_after_scaling(found: Alignment) -> float:
     return min(errors)
 
 
-def mismatches(scene: Scene) -> Iterator[tuple[Weight, Weight]]:
+def mismatches(evidence: Evidence) -> Iterator[tuple[Weight, Weight]]:
     """Each stray weight with each missing one that could take its place: of its size, or else fused with others."""
-    strays, missing = scene.misplaced.strays, scene.misplaced.missing
-    theirs, ours = scene.pairing.reference_weights, scene.pairing.port_weights
+    strays, missing = evidence.misplaced.strays, evidence.misplaced.missing
+    theirs, ours = evidence.pairing.reference_weights, evidence.pairing.port_weights
     for stray in strays:
-        shape = scene.pairing.port.shape(stray)
-        same_size = [due for due in missing if theirs.tallies[due].size == ours.tallies[stray].size]
-        fused = [due for due in missing if _may_be_fused(shape, scene.pairing.reference.shape(due))]
-        is_own = stray in scene.pairing.port.weights(scene.module)
+        shape = evidence.pairing.port.shape(stray)
+        same_size = [due for due in missing if theirs.hashes[due].size == ours.hashes[stray].size]
+        fused = [due for due in missing if _may_be_fused(shape, evidence.pairing.reference.shape(due))]
+        is_own = stray in evidence.pairing.port.weights(evidence.module)
         yield from ((stray, due) for due in same_size or (fused if is_own else []))
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from weightport.comparison.layouts import Window
-from weightport.comparison.numerics import double, is_float
+from weightport.comparison.arrays.layouts import Window
+from weightport.comparison.arrays.numerics import double, is_float
 from weightport.comparison.replay.steps import Form, Step
 
 _RECENT = 4

@@ -8,8 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from weightport.comparison.layouts import Shape, Window
-from weightport.comparison.numerics import rounded, single
+from weightport.comparison.arrays.layouts import Shape, Window
+from weightport.comparison.arrays.numerics import rounded, single
 from weightport.comparison.replay.steps import Form, Step, Table
 
 # Each turns an array into (examples, tokens, channels).

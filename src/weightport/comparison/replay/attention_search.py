@@ -9,8 +9,8 @@ from itertools import combinations, permutations, product
 
 import numpy as np
 
-from weightport.comparison.layouts import Shape, Window, divisors, squeezed
-from weightport.comparison.numerics import is_float, single
+from weightport.comparison.arrays.layouts import Shape, Window, divisors, squeezed
+from weightport.comparison.arrays.numerics import is_float, single
 from weightport.comparison.replay.attention import Attention, Mask, Projection, Rope
 from weightport.comparison.replay.steps import Step, Table, round_numbers
 

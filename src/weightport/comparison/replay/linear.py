@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from weightport.comparison.layouts import sample_positions
-from weightport.comparison.numerics import is_float, single
+from weightport.comparison.arrays.layouts import sample_positions
+from weightport.comparison.arrays.numerics import is_float, single
 from weightport.comparison.replay.activations import FUNCTIONS
 from weightport.comparison.replay.steps import misfit
 

@@ -10,8 +10,8 @@ from typing import Literal
 
 import numpy as np
 
-from weightport.comparison.layouts import Shape, divisors
-from weightport.comparison.numerics import SINGLE, double, is_float
+from weightport.comparison.arrays.layouts import Shape, divisors
+from weightport.comparison.arrays.numerics import SINGLE, double, is_float
 from weightport.comparison.replay.steps import Form, Step, round_numbers
 
 Scope = Literal["channels", "groups", "batch", "stored"]
@@ -95,7 +95,7 @@ def fit_norm(step: Step, weights: Mapping[str, np.ndarray], epsilons: Sequence[f
         return None
     blank = Norm(sources[0], (), "channels", vectors, epsilon=next(iter(epsilons), 1e-5))
     shaped = (replace(blank, shape=shape) for shape in _shapes(step.output.shape, sizes))
-    norm = step.best((kind for form in shaped for cast in _castings(form) for kind in kinds(cast)), exact)
+    norm = step.best((kind for form in shaped for cast in _role_assignments(form) for kind in kinds(cast)), exact)
     if norm is None or step.residual(norm) > 0.9:
         return None
     for _ in range(2):
@@ -134,7 +134,7 @@ def details(norm: Norm) -> list[Norm]:
     ]
 
 
-def _castings(norm: Norm) -> Iterator[Norm]:
+def _role_assignments(norm: Norm) -> Iterator[Norm]:
     """Each way to give the vectors their roles."""
     roles: dict[int, list[tuple[str, ...]]] = {
         0: [()],

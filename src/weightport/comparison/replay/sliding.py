@@ -9,8 +9,8 @@ from itertools import product
 
 import numpy as np
 
-from weightport.comparison.layouts import Shape, sample_positions
-from weightport.comparison.numerics import single
+from weightport.comparison.arrays.layouts import Shape, sample_positions
+from weightport.comparison.arrays.numerics import single
 from weightport.comparison.replay.steps import misfit
 
 _POSITIONS = 8

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from weightport.comparison.layouts import sample_positions
-from weightport.comparison.numerics import relative_error, single
+from weightport.comparison.arrays.layouts import sample_positions
+from weightport.comparison.arrays.numerics import relative_error, single
 
 T = TypeVar("T")
 F = TypeVar("F", bound="Form")
@@ -75,7 +75,7 @@ class Step:
 
     def rows(self, table: Table) -> np.ndarray:
         """The rows on which forms are judged."""
-        return self.remember((table, "rows"), lambda: _telling_rows(table.of(self.discrepancy)))
+        return self.remember((table, "rows"), lambda: _rows_to_judge(table.of(self.discrepancy)))
 
     def remember(self, key: Hashable, compute: Callable[[], T]) -> T:
         if key not in self._memory:
@@ -110,7 +110,7 @@ def round_numbers(lowest_power: int, highest_power: int) -> list[float]:
     return [float(f"{digit}e{power}") for digit in range(1, 10) for power in range(lowest_power, highest_power + 1)]
 
 
-def _telling_rows(discrepancy: np.ndarray) -> np.ndarray:
+def _rows_to_judge(discrepancy: np.ndarray) -> np.ndarray:
     """The rows where the runs differ most, since a fault may touch few, and as many others."""
     count = min(max(_SAMPLE_SIZE // discrepancy.shape[1], _FEWEST_ROWS), _MOST_ROWS) // 2
     worst = np.argsort(discrepancy.sum(axis=1), kind="stable")[-count:]

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from weightport.comparison.links import Link
-from weightport.comparison.numerics import SINGLE
-from weightport.comparison.pairing import Pairing
-from weightport.comparison.results import Comparison, Divergence, ModuleResult, Status
-from weightport.comparison.runs import Run, Use
-from weightport.comparison.search import Search, Verdict
-from weightport.comparison.twins import Holdings
-from weightport.comparison.unfolding import unfold
+from weightport.comparison.arrays.numerics import SINGLE
+from weightport.comparison.pairing.calls import Pairing
+from weightport.comparison.pairing.links import Link
+from weightport.comparison.pairing.runs import Run, Use
+from weightport.comparison.pairing.torch_attention import unfold
+from weightport.comparison.pairing.weights import WeightIndex
+from weightport.comparison.report.results import Comparison, Divergence, ModuleResult, Status
+from weightport.comparison.search.divergence import Search, Verdict
 from weightport.tracing import Call, Trace, TraceError
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def _report(search: Search) -> Comparison:
     outputs = [*search.matching_outputs, *search.differing_outputs]
     compared = {id(link.port.array) for link in outputs}
     theirs, ours = pairing.reference_weights, pairing.port_weights
-    has_weights = bool(theirs.tallies and ours.tallies)
+    has_weights = bool(theirs.hashes and ours.hashes)
     return Comparison(
         first=_divergence(search, search.verdict) if search.verdict else None,
         output_error=max(link.error for link in outputs),
@@ -72,8 +72,8 @@ def _report(search: Search) -> Comparison:
     )
 
 
-def _orphans(holdings: Holdings, other: Holdings) -> tuple[str, ...]:
-    return tuple(map(str, holdings.orphans(other)))
+def _orphans(index: WeightIndex, other: WeightIndex) -> tuple[str, ...]:
+    return tuple(map(str, index.orphans(other)))
 
 
 def _divergence(search: Search, verdict: Verdict) -> Divergence:
@@ -83,13 +83,13 @@ def _divergence(search: Search, verdict: Verdict) -> Divergence:
         path=module.path if module else "",
         type=module.type if module else "",
         reference_path=_reference_path(search.pairing, module, [link]) if module else "",
-        fault=finding.fault if finding else "weights" if verdict.scene.misplaced else "code",
+        fault=finding.fault if finding else "weights" if verdict.evidence.misplaced else "code",
         cause=finding.cause if finding else None,
         where=_where(search, link, module),
         error=link.error,
         largest_difference=float(np.abs(np.subtract(*overlaid)).max()) if overlaid else None,
         input_error=_input_error(search, module) if module else None,
-        tolerance=search.ledger.tolerance(link),
+        tolerance=search.checks.tolerance(link),
     )
 
 
@@ -115,7 +115,7 @@ def _module_results(search: Search) -> Iterator[ModuleResult]:
         worst = max(links, key=lambda link: link.error, default=None)
         status: Status = "not compared"
         if worst:
-            status = "agrees" if search.ledger.holds(worst) else "differs"
+            status = "agrees" if search.checks.holds(worst) else "differs"
         if verdict and call is verdict.module:
             status, worst = "first", verdict.link
         yield ModuleResult(
@@ -128,7 +128,7 @@ def _module_results(search: Search) -> Iterator[ModuleResult]:
             layout=worst.layout.describe() if worst and worst.layout else "",
             input_error=_input_error(search, call),
             error=worst.error if worst else None,
-            tolerance=search.ledger.tolerance(worst) if worst else None,
+            tolerance=search.checks.tolerance(worst) if worst else None,
         )
 
 
@@ -136,7 +136,7 @@ def _compared(search: Search, use: Use) -> list[Link]:
     """An array's links, without those that the search set aside as another quantity than the reference's."""
     verdict = search.verdict
     is_before_fault = verdict is None or search.port.origin(use).time < search.port.origin(verdict.link.port).time
-    return [link for link in search.pairing.links(use) if not (is_before_fault and link in search.ledger.unexplained)]
+    return [link for link in search.pairing.links(use) if not (is_before_fault and link in search.checks.unexplained)]
 
 
 def _input_error(search: Search, call: Call) -> float | None:

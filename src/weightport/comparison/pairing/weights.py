@@ -10,23 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from weightport.comparison.numerics import spacing
-from weightport.comparison.runs import Run
-from weightport.comparison.tallies import Tally, tallies_of_parts
+from weightport.comparison.arrays.hashes import ValueHash, hashes_of_parts
+from weightport.comparison.arrays.numerics import spacing
+from weightport.comparison.pairing.runs import Run
 from weightport.tracing import Call, Weight
 
 
 @dataclass
-class Holdings:
+class WeightIndex:
     """The weights of one run, by the values that they hold."""
 
     run: Run
     dtype: np.dtype[Any]
     owners: dict[Weight, list[Call]] = field(default_factory=dict)
-    tallies: dict[Weight, Tally] = field(default_factory=dict)
-    contents: dict[Weight, set[Tally]] = field(default_factory=dict)
-    """The weight's own tally, and those of its parts that are whole weights of the other run."""
-    holders: dict[Tally, list[Weight]] = field(default_factory=lambda: defaultdict(list))
+    hashes: dict[Weight, ValueHash] = field(default_factory=dict)
+    contents: dict[Weight, set[ValueHash]] = field(default_factory=dict)
+    """The weight's own hash, and those of its parts that are whole weights of the other run."""
+    holders: dict[ValueHash, list[Weight]] = field(default_factory=lambda: defaultdict(list))
     constants: set[Weight] = field(default_factory=set)
     """Weights with one value throughout, which could be anyone's."""
 
@@ -38,46 +38,46 @@ class Holdings:
         self.owners.update((Weight(name), []) for name in self.run.stored if name not in used)
         for weight in self.owners:
             values = self.run.read(weight)
-            self.tallies[weight] = Tally.of(values, self.dtype)
-            self._add(weight, self.tallies[weight])
+            self.hashes[weight] = ValueHash.of(values, self.dtype)
+            self._add(weight, self.hashes[weight])
             if _is_constant(values):
                 self.constants.add(weight)
 
-    def find_parts(self, other: Holdings) -> None:
+    def find_parts(self, other: WeightIndex) -> None:
         """Look inside the weights that have no twin for the other run's weights that have none."""
-        wanted = {tally for tally in other.tallies.values() if tally not in self.holders}
-        sizes = {tally.size for tally in wanted}
-        for weight, tally in self.tallies.items():
-            if tally not in other.holders and any(size < tally.size for size in sizes):
-                for part in wanted.intersection(tallies_of_parts(self.run.read(weight), sizes, self.dtype)):
+        wanted = {digest for digest in other.hashes.values() if digest not in self.holders}
+        sizes = {digest.size for digest in wanted}
+        for weight, digest in self.hashes.items():
+            if digest not in other.holders and any(size < digest.size for size in sizes):
+                for part in wanted.intersection(hashes_of_parts(self.run.read(weight), sizes, self.dtype)):
                     self._add(weight, part)
 
-    def twins(self, weight: Weight, other: Holdings) -> list[Weight]:
+    def twins(self, weight: Weight, other: WeightIndex) -> list[Weight]:
         """The other run's weights that hold the same values as `weight`, or part of them, or those and more."""
         return list(
-            dict.fromkeys(twin for tally in sorted(self.contents[weight]) for twin in other.holders.get(tally, ()))
+            dict.fromkeys(twin for digest in sorted(self.contents[weight]) for twin in other.holders.get(digest, ()))
         )
 
-    def is_within(self, weight: Weight, other: Holdings, among: Collection[Weight]) -> bool:
+    def is_within(self, weight: Weight, other: WeightIndex, among: Collection[Weight]) -> bool:
         """Whether some of the other run's weights hold all the values of `weight` between them."""
-        shared = (tally for tally in self.contents[weight] for twin in other.holders.get(tally, ()) if twin in among)
-        return sum(tally.size for tally in shared) >= self.tallies[weight].size
+        shared = (digest for digest in self.contents[weight] for twin in other.holders.get(digest, ()) if twin in among)
+        return sum(digest.size for digest in shared) >= self.hashes[weight].size
 
-    def orphans(self, other: Holdings) -> list[Weight]:
+    def orphans(self, other: WeightIndex) -> list[Weight]:
         """The weights with values that the other run has nowhere."""
-        whole = (weight for weight, tally in self.tallies.items() if tally not in other.holders)
+        whole = (weight for weight, digest in self.hashes.items() if digest not in other.holders)
         return [weight for weight in whole if not self.is_within(weight, other, self.twins(weight, other))]
 
-    def _add(self, weight: Weight, tally: Tally) -> None:
-        self.contents.setdefault(weight, set()).add(tally)
-        self.holders[tally].append(weight)
+    def _add(self, weight: Weight, digest: ValueHash) -> None:
+        self.contents.setdefault(weight, set()).add(digest)
+        self.holders[digest].append(weight)
 
 
-def take_stock(reference: Run, port: Run) -> tuple[Holdings, Holdings]:
+def index_weights(reference: Run, port: Run) -> tuple[WeightIndex, WeightIndex]:
     # Rounding both sides alike makes a bfloat16 weight equal to the float32 one that it came from.
     dtype = max(reference.weight_dtype, port.weight_dtype, key=spacing)
     with ThreadPoolExecutor(2) as pool:
-        theirs, ours = pool.map(Holdings, (reference, port), (dtype, dtype))
+        theirs, ours = pool.map(WeightIndex, (reference, port), (dtype, dtype))
     theirs.find_parts(ours)
     ours.find_parts(theirs)
     return theirs, ours

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from weightport.comparison.numerics import is_float
-from weightport.comparison.pairing import Pairing
-from weightport.comparison.runs import Run
+from weightport.comparison.arrays.numerics import is_float
+from weightport.comparison.pairing.calls import Pairing
+from weightport.comparison.pairing.runs import Run
 from weightport.tracing import Call, Weight
 
 

@@ -7,11 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import chain
 
-from weightport.comparison.links import Link, Lookalikes, closest
-from weightport.comparison.numerics import RELATED, SINGLE, is_float, is_mask
-from weightport.comparison.runs import Run, Use
-from weightport.comparison.tallies import Tally
-from weightport.comparison.twins import take_stock
+from weightport.comparison.arrays.hashes import ValueHash
+from weightport.comparison.arrays.numerics import RELATED, SINGLE, is_float, is_mask
+from weightport.comparison.pairing.links import Link, SimilarArrays, closest
+from weightport.comparison.pairing.runs import Run, Use
+from weightport.comparison.pairing.weights import index_weights
 from weightport.tracing import Call
 
 # A weight or an array that more calls than this share says little about which of them is meant.
@@ -29,11 +29,11 @@ class Pairing:
         self.reference, self.port = reference, port
         self.reference_spacing = reference.spacing()
         self.spacing = max(self.reference_spacing, port.spacing(_MOST))
-        self.reference_weights, self.port_weights = take_stock(reference, port)
+        self.reference_weights, self.port_weights = index_weights(reference, port)
         self._has_weights = bool(reference.stored and port.stored)
         self._by_weights = self._pair_by_weights()
         self._likenesses: dict[int, list[Link]] = {}
-        self._claims: dict[Tally, list[Link]] = defaultdict(list)
+        self._claims: dict[ValueHash, list[Link]] = defaultdict(list)
         self._link_by_likeness()
         self.counterparts: dict[Call, list[Call]] = {layer: self._pair_layer(layer) for layer in port.layers}
         if not self._has_weights:
@@ -63,7 +63,7 @@ class Pairing:
         same_part = (rival for rival in rivals if rival.reference_part in (None, link.reference_part))
         return any(_CLEARLY * rival.error + 16 * SINGLE < link.error for rival in same_part)
 
-    def is_firm(self, use: Use) -> bool:
+    def must_match(self, use: Use) -> bool:
         """Whether the array comes from a layer whose counterpart does the same job, and so has to match."""
         return use.is_output and use.call in self.port.layers and bool(self.counterparts[use.call])
 
@@ -86,11 +86,11 @@ class Pairing:
         return {call: list(dict.fromkeys(others)) for call, others in pairs.items()}
 
     def _link_by_likeness(self) -> None:
-        lookalikes, latest = Lookalikes(self.reference.values), -1
+        similar, latest = SimilarArrays(self.reference.values), -1
         for value in self.port.values:
             hints = list(self._hints(value))
             whole = (hint for hint in hints if hint.array.size == value.array.size)
-            best = closest(value, chain(whole, lookalikes.like(value, after=latest)), good_enough=64 * SINGLE)
+            best = closest(value, chain(whole, similar.like(value, after=latest)), good_enough=64 * SINGLE)
             links = [best] if best and best.estimate < 1 and best.error < RELATED else []
             if not links or links[0].error > 64 * SINGLE:
                 parts = _parts(value, [hint for hint in hints if hint.array.size != value.array.size])
@@ -211,7 +211,7 @@ class Pairing:
 
     def _choose_links(self, value: Use) -> list[Link]:
         alike = [link for link in self._likenesses[id(value.array)] if not self.is_displaced(link)]
-        if self.is_firm(value):
+        if self.must_match(value):
             expected = self.expected(value)
             is_something_else = alike and _CLEARLY * alike[0].error < min((link.error for link in expected), default=1)
             return alike if is_something_else or not expected else expected

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from weightport.comparison.numerics import SINGLE, is_float, spacing
-from weightport.comparison.tallies import Tally
+from weightport.comparison.arrays.hashes import ValueHash
+from weightport.comparison.arrays.numerics import SINGLE, is_float, spacing
 from weightport.tensors.strided import InMemory
 from weightport.tracing import Call, Trace, Weight
 
@@ -39,7 +39,7 @@ class Run:
         self._crossing: dict[tuple[Call | None, bool], list[Use]] = defaultdict(list)
         self._uses: dict[int, list[Use]] = defaultdict(list)
         self._scopes: dict[Call | None, list[Use]] = defaultdict(list)
-        self._families: dict[int, Tally] = {}
+        self._families: dict[int, ValueHash] = {}
         self._real_pairs: dict[int, np.ndarray] = {}
         for call, is_output in self._boundaries():
             arrays = trace.outputs if call is None else call.outputs if is_output else call.inputs
@@ -69,10 +69,10 @@ class Run:
         """The first crossing of each array."""
         return [uses[0] for uses in self._uses.values()]
 
-    def family(self, use: Use) -> Tally:
+    def family(self, use: Use) -> ValueHash:
         """Equal for arrays that are reshapes, transposes or exact casts of each other."""
         if id(use.array) not in self._families:
-            self._families[id(use.array)] = Tally.of(use.array)
+            self._families[id(use.array)] = ValueHash.of(use.array)
         return self._families[id(use.array)]
 
     def relatives(self, use: Use) -> list[Use]:
@@ -177,7 +177,7 @@ class Run:
         return places
 
     @cached_property
-    def _relatives(self) -> dict[Tally, list[Use]]:
+    def _relatives(self) -> dict[ValueHash, list[Use]]:
         relatives = defaultdict(list)
         for use in self.timeline:
             relatives[self.family(use)].append(use)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from weightport.comparison.links import Link
-from weightport.comparison.pairing import Pairing
-from weightport.comparison.runs import Use
+from weightport.comparison.pairing.calls import Pairing
+from weightport.comparison.pairing.links import Link
+from weightport.comparison.pairing.runs import Use
 from weightport.tracing import Call
 
 

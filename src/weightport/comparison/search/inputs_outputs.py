@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from weightport.comparison.links import Link, closest
-from weightport.comparison.noise import Noise
-from weightport.comparison.numerics import RELATED, SINGLE, is_float, is_mask, spacing
-from weightport.comparison.runs import Run, Use
+from weightport.comparison.arrays.numerics import RELATED, SINGLE, is_float, is_mask, spacing
+from weightport.comparison.pairing.links import Link, closest
+from weightport.comparison.pairing.noise import Noise
+from weightport.comparison.pairing.runs import Run, Use
 
 
 def differing_inputs(reference: Run, port: Run) -> list[Link]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from weightport.comparison.links import Link
-from weightport.comparison.numerics import SINGLE
+from weightport.comparison.arrays.numerics import SINGLE
+from weightport.comparison.pairing.links import Link
 
 
 @dataclass(frozen=True)

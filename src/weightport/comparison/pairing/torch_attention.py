@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from weightport.comparison.noise import Precision
-from weightport.comparison.numerics import is_float, relative_error, single, spacing
+from weightport.comparison.arrays.numerics import is_float, relative_error, single, spacing
+from weightport.comparison.pairing.noise import Precision
 from weightport.tracing import Call, Trace, Weight
 
 _ROLES = ("query", "key", "value")

@@ -9,11 +9,11 @@ from importlib.resources import files
 from string import Template
 from typing import TYPE_CHECKING
 
-from weightport.comparison import summary
+from weightport.comparison.report import summary
 from weightport.core.names import printable
 
 if TYPE_CHECKING:
-    from weightport.comparison.results import Comparison, ModuleResult
+    from weightport.comparison.report.results import Comparison, ModuleResult
 
 _WIDTH, _HEIGHT = 960, 300
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 16, 28, 36

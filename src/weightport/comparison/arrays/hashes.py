@@ -1,4 +1,4 @@
-"""A hash of which values an array holds, whatever their order. The tallies of the parts add up to that of the whole."""
+"""A hash of which values an array holds, whatever their order. The hashes of the parts add up to that of the whole."""
 
 from __future__ import annotations
 
@@ -7,32 +7,32 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from weightport.comparison.layouts import windows
+from weightport.comparison.arrays.layouts import windows
 
 _CHUNK = 1 << 16
 _MODULUS = 1 << 32
 _FLOAT32 = np.dtype(np.float32)
 
 
-class Tally(NamedTuple):
+class ValueHash(NamedTuple):
     size: int
     total: int
 
     @classmethod
-    def of(cls, array: np.ndarray, dtype: np.dtype[Any] = _FLOAT32) -> Tally:
-        """Tally the values as they are after rounding to `dtype`."""
+    def of(cls, array: np.ndarray, dtype: np.dtype[Any] = _FLOAT32) -> ValueHash:
+        """Hash the values as they are after rounding to `dtype`."""
         flat = array.ravel(order="K")
         chunks = (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
         return cls(flat.size, sum(int(_hashes(chunk, dtype).sum(dtype=np.uint32)) for chunk in chunks) % _MODULUS)
 
     @classmethod
-    def joined(cls, parts: Iterable[Tally]) -> Tally:
+    def joined(cls, parts: Iterable[ValueHash]) -> ValueHash:
         sizes, totals = zip(*parts, strict=True)
         return cls(sum(sizes), sum(totals) % _MODULUS)
 
 
-def tallies_of_parts(array: np.ndarray, sizes: Iterable[int], dtype: np.dtype[Any]) -> Iterator[Tally]:
-    """The tally of each part of a fused or stacked array that has one of the given sizes."""
+def hashes_of_parts(array: np.ndarray, sizes: Iterable[int], dtype: np.dtype[Any]) -> Iterator[ValueHash]:
+    """The hash of each part of a fused or stacked array that has one of the given sizes."""
     hashes = _hashes(array, dtype)
     for axis, length in enumerate(array.shape):
         slice_size = array.size // length
@@ -43,7 +43,7 @@ def tallies_of_parts(array: np.ndarray, sizes: Iterable[int], dtype: np.dtype[An
         slices = hashes.sum(axis=others, dtype=np.uint32)
         for width in widths:
             for window in windows(length, width, grouped=True):
-                yield Tally(width * slice_size, int(window.apply(slices).sum(dtype=np.uint32)))
+                yield ValueHash(width * slice_size, int(window.apply(slices).sum(dtype=np.uint32)))
 
 
 def _hashes(values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:

@@ -9,19 +9,19 @@ from typing import TypeVar
 
 import numpy as np
 
-from weightport.comparison.layouts import align
-from weightport.comparison.links import Link
-from weightport.comparison.misplaced import Misplaced, find_misplaced
-from weightport.comparison.noise import Noise, Precision
-from weightport.comparison.numerics import RELATED, is_float, relative_error, single
-from weightport.comparison.pairing import Pairing
+from weightport.comparison.arrays.layouts import align
+from weightport.comparison.arrays.numerics import RELATED, is_float, relative_error, single
+from weightport.comparison.pairing.calls import Pairing
+from weightport.comparison.pairing.links import Link
+from weightport.comparison.pairing.misplaced_weights import Misplaced, find_misplaced
+from weightport.comparison.pairing.noise import Noise, Precision
+from weightport.comparison.pairing.runs import Run, Use
 from weightport.comparison.replay.activations import Activation, fit_activation
 from weightport.comparison.replay.attention import Attention
 from weightport.comparison.replay.attention_search import fit_attention
 from weightport.comparison.replay.linear import Linear, fit_linear
 from weightport.comparison.replay.norms import Norm, fit_norm
 from weightport.comparison.replay.steps import Form, Step
-from weightport.comparison.runs import Run, Use
 from weightport.tracing import Call
 
 F = TypeVar("F", bound=Form)
@@ -32,14 +32,14 @@ _BETTER = 3
 
 
 @dataclass(frozen=True, eq=False)
-class Scene:
+class Evidence:
     """The step is replayed in the reference's layout, once on the reference's arrays and once on the port's."""
 
     pairing: Pairing
     link: Link
     noise: Noise
     attentions: dict[Hashable, Attention | None]
-    """Shared between scenes: layers repeat, and so does the result of the slow search for their attention."""
+    """Shared by all steps: layers repeat, and so does the result of the slow search for their attention."""
 
     @property
     def precision(self) -> Precision:

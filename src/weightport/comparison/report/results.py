@@ -104,7 +104,7 @@ class Comparison:
 
     def html(self, path: str | os.PathLike[str]) -> Path:
         """Write a page that needs no other file and no network, and return its path."""
-        from weightport.comparison.page import render_page
+        from weightport.comparison.report.page import render_page
 
         publish_bytes(Path(path), render_page(self).encode())
         return Path(path)
@@ -113,7 +113,7 @@ class Comparison:
         return self.ok
 
     def __str__(self) -> str:
-        from weightport.comparison.summary import summarize
+        from weightport.comparison.report.summary import summarize
 
         return summarize(self)
 

@@ -10,9 +10,9 @@ from functools import cached_property
 
 import numpy as np
 
-from weightport.comparison.layouts import Alignment, Layout, Window, align
-from weightport.comparison.numerics import UNRELATED, is_float, relative_error, single
-from weightport.comparison.runs import Use
+from weightport.comparison.arrays.layouts import Alignment, Layout, Window, align
+from weightport.comparison.arrays.numerics import UNRELATED, is_float, relative_error, single
+from weightport.comparison.pairing.runs import Use
 
 _NEIGHBOURS = 48
 _SHORTLIST = 4
@@ -97,24 +97,24 @@ def closest(port: Use, candidates: Iterable[Use], good_enough: float = 0.0) -> L
     return best
 
 
-class Lookalikes:
+class SimilarArrays:
     """Shortlists the arrays that may equal a given one in some layout, by statistics that no layout changes."""
 
     def __init__(self, values: Iterable[Use]) -> None:
         by_size = defaultdict(list)
         for use in values:
             by_size[use.array.size].append(use)
-        self._shelves = {size: _Shelf(uses) for size, uses in by_size.items()}
+        self._by_size = {size: _OfOneSize(uses) for size, uses in by_size.items()}
 
     def like(self, use: Use, after: int) -> Iterable[Use]:
         """Arrays of the same size: those with the nearest statistics, and the next few after a time."""
-        if shelf := self._shelves.get(use.array.size):
-            yield from shelf.nearest(_moments(use.array))
-            start = int(np.searchsorted(shelf.times, after, side="right"))
-            yield from shelf.uses[start : start + _SHORTLIST]
+        if group := self._by_size.get(use.array.size):
+            yield from group.nearest(_moments(use.array))
+            start = int(np.searchsorted(group.times, after, side="right"))
+            yield from group.uses[start : start + _SHORTLIST]
 
 
-class _Shelf:
+class _OfOneSize:
     def __init__(self, uses: list[Use]) -> None:
         self.uses = uses
         self.times = np.array([use.time for use in uses])

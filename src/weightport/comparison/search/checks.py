@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from weightport.comparison.links import Link
-from weightport.comparison.noise import Noise, Precision
-from weightport.comparison.numerics import is_float, is_mask
-from weightport.comparison.pairing import Pairing
-from weightport.comparison.runs import Use
+from weightport.comparison.arrays.numerics import is_float, is_mask
+from weightport.comparison.pairing.calls import Pairing
+from weightport.comparison.pairing.links import Link
+from weightport.comparison.pairing.noise import Noise, Precision
+from weightport.comparison.pairing.runs import Use
 from weightport.tracing import Call
 
 _MOST_TAKERS = 16
@@ -16,7 +16,7 @@ _MOST_TAKERS = 16
 _AKIN = 0.9
 
 
-class Ledger:
+class Checks:
     def __init__(self, pairing: Pairing) -> None:
         self.pairing, self.port = pairing, pairing.port
         self.noise = Noise(Precision.of(pairing.spacing))
@@ -26,7 +26,7 @@ class Ledger:
         """Links past their tolerance: wrong arrays, or arrays that the reference does not have."""
 
     def tolerance(self, link: Link) -> float:
-        return self.tolerances.get(link) or self.noise.tolerance(link, from_layer=self.pairing.is_firm(link.port))
+        return self.tolerances.get(link) or self.noise.tolerance(link, from_layer=self.pairing.must_match(link.port))
 
     def holds(self, link: Link) -> bool:
         return link.error <= self.tolerance(link)
@@ -40,10 +40,10 @@ class Ledger:
         if author := self.port.author(use):
             yield from self._misplaced_inputs(author) if self.port.trace.children(author) else self._wrong_input(use)
         for source in sorted(self.port.sources(use), key=lambda source: self.port.origin(source).time):
-            if source.is_output and source.call in self.port.layers and not self.pairing.is_firm(source):
+            if source.is_output and source.call in self.port.layers and not self.pairing.must_match(source):
                 continue  # The reference has no layer that does this one's job.
             for link in self.pairing.links(source):
-                if link in self.unexplained and not is_mask(source.array) and not self._is_vindicated(source):
+                if link in self.unexplained and not is_mask(source.array) and not self._gave_right_results(source):
                     yield Link(source, link.reference, link.alignment)
 
     def _wrong_input(self, result: Use) -> Iterator[Link]:
@@ -57,7 +57,7 @@ class Ledger:
 
     def _expected_input(self, result: Use, entering: Use) -> list[Link]:
         """Going by the module's counterpart, or else by the module that made the twin of its result."""
-        if self.pairing.is_firm(result):
+        if self.pairing.must_match(result):
             return self.pairing.expected(entering)
         run = self.pairing.reference
         origins = [run.origin(link.reference) for link in self.pairing.links(result)]
@@ -76,7 +76,7 @@ class Ledger:
     def _is_lacking(self, wanted: Use) -> bool:
         return not any(map(self.holds, self.pairing.claims(wanted))) and not is_mask(wanted.array)
 
-    def _is_vindicated(self, value: Use) -> bool:
+    def _gave_right_results(self, value: Use) -> bool:
         return any(all(map(self.holds, links)) for links in self._results(value, self._takers(value)))
 
     def _takers(self, value: Use) -> list[Call | None]:

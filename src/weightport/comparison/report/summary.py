@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from weightport.core.names import fold, printable
 
 if TYPE_CHECKING:
-    from weightport.comparison.results import Comparison, Divergence, ModuleResult
+    from weightport.comparison.report.results import Comparison, Divergence, ModuleResult
 
 _WIDTH = 110
 _BEFORE, _AFTER = 4, 2

@@ -18,7 +18,7 @@ from itertools import pairwise, permutations
 
 import numpy as np
 
-from weightport.comparison.numerics import RELATED, relative_error, single
+from weightport.comparison.arrays.numerics import RELATED, relative_error, single
 
 Shape = tuple[int, ...]
 

@@ -1,0 +1,1 @@
+"""The outcome of a comparison: as data, as text and as a page."""

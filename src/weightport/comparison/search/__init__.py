@@ -1,0 +1,1 @@
+"""Finds the first activation of the port that is wrong, and the module that made it so."""
