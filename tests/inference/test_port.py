@@ -14,7 +14,7 @@ from benchmarks.inference import wrong
 from benchmarks.ports import DEVELOPMENT, HELD_OUT, build
 from tests.inference import designs
 from tests.inference.designs import Architecture, Style, differing, fresh, run, trained
-from weightport.inference import bench
+from weightport.inference.with_runs.runner import Runner
 
 
 def attempt(reference, model, **options):
@@ -144,8 +144,8 @@ def test_the_recipe_is_for_the_names_in_the_file(tmp_path, command):
 
 
 def test_the_number_of_trial_runs_barely_grows_with_depth(monkeypatch):
-    runs, real = [], bench.Bench.run
-    monkeypatch.setattr(bench.Bench, "run", lambda *args: runs.append(1) or real(*args))
+    runs, real = [], Runner.run
+    monkeypatch.setattr(Runner, "run", lambda *args: runs.append(1) or real(*args))
     counts = []
     for depth in (3, 15):
         architecture = Architecture(depth, rotary=True)

@@ -8,22 +8,24 @@ from contextlib import ExitStack
 from typing import Any, Unpack
 
 from weightport.core.errors import WeightportError
-from weightport.inference import headers
-from weightport.inference.bench import Bench
-from weightport.inference.doubts import Doubts
-from weightport.inference.findings import Finding
-from weightport.inference.guessing import Guesser
 from weightport.inference.hints import Hints
-from weightport.inference.layers import Layer, Part, unstacked
-from weightport.inference.linking import source_names
-from weightport.inference.marks import marks_of
-from weightport.inference.matches import Match
-from weightport.inference.search import Search
-from weightport.inference.sides import Side, Usage
-from weightport.inference.trials import Trials
-from weightport.inference.variations import Sizes
-from weightport.inference.verdicts import Judge
-from weightport.inference.writing import Writer
+from weightport.inference.layers.layer import Layer, Part
+from weightport.inference.layers.side import Side
+from weightport.inference.layers.stacks import unstacked
+from weightport.inference.matches.findings import Finding
+from weightport.inference.matches.match import Match
+from weightport.inference.with_runs.guesser import Guesser
+from weightport.inference.with_runs.moves import HeadSizes
+from weightport.inference.with_runs.probes import probes_of
+from weightport.inference.with_runs.runner import Runner
+from weightport.inference.with_runs.search import Search
+from weightport.inference.with_runs.source_names import source_names
+from weightport.inference.with_runs.trials import Trials
+from weightport.inference.with_runs.usage import Usage
+from weightport.inference.with_runs.verifier import Verifier
+from weightport.inference.without_runs import pairing
+from weightport.inference.without_runs.doubts import Doubts
+from weightport.inference.writing.writer import Writer
 from weightport.recipes import Recipe, RecipeLike
 from weightport.sources.open import OpenOptions, borrow
 from weightport.tensors.checkpoint import Checkpoint
@@ -65,7 +67,7 @@ def infer(
         if reference is None or run is None:
             return _from_headers(*sides, given)
         trace = reference if isinstance(reference, Trace) else Trace.open(reference)
-        return _from_runs(*sides, given, trace, Bench(into, run, sides[0].tensors, given.tensors))
+        return _from_runs(*sides, given, trace, Runner(into, run, sides[0].tensors, given.tensors))
 
 
 def _is_stored(source: Any) -> bool:
@@ -90,24 +92,26 @@ def _parts(source: Side, target: Side, hints: Hints) -> tuple[list[Part], list[P
 def _from_headers(source: Side, target: Side, hints: Hints) -> Recipe:
     ours, theirs = _parts(source, target, hints)
     sources, targets = source.layers(unstacked(ours, theirs)), target.layers(unstacked(theirs, ours))
-    findings = Doubts(headers.choose(sources, targets), sources, source, target).findings()
+    findings = Doubts(pairing.choose(sources, targets), sources, source, target).findings()
     is_incomplete = any(not finding.match.sources for finding in findings)
     contested = source.tensors.keys() if is_incomplete else _contested(findings)
     comment = "Inferred from names and shapes, with no run. Check the rules that are marked as guessed."
     return Writer(source, target, hints, contested).recipe(findings, comment)
 
 
-def _from_runs(source: Side, target: Side, hints: Hints, reference: Trace, bench: Bench) -> Recipe:
-    survey = bench.survey()
+def _from_runs(source: Side, target: Side, hints: Hints, reference: Trace, runner: Runner) -> Recipe:
+    survey = runner.survey()
     names = source_names(reference, source.tensors)
     own_names = {name: target.ties.get(name, name) for name in target.tensors}
-    usages = Usage(reference, names, bench.source_values), Usage(survey, own_names, bench.own_values)
+    usages = Usage(reference, names, runner.source_values), Usage(survey, own_names, runner.own_values)
     ours, theirs = (usage.sliced(parts) for usage, parts in zip(usages, _parts(source, target, hints), strict=True))
     sources = usages[0].source_layers(unstacked(ours, theirs))
     targets = usages[1].target_layers(unstacked(theirs, ours))
 
-    trials = Trials(bench, Guesser(sources, targets, _by_names(sources, targets)), marks_of(survey, targets), reference)
-    findings = Judge(trials, Search(trials, Sizes.seen_in(reference, survey)).solve()).findings()
+    trials = Trials(
+        runner, Guesser(sources, targets, _by_names(sources, targets)), probes_of(survey, targets), reference
+    )
+    findings = Verifier(trials, Search(trials, HeadSizes.seen_in(reference, survey)).solve()).findings()
     idle = source.tensors.keys() - names.values()
     return Writer(source, target, hints, _contested(findings), idle).recipe(
         findings, "Inferred by running both models."
@@ -117,7 +121,7 @@ def _from_runs(source: Side, target: Side, hints: Hints, reference: Trace, bench
 def _by_names(sources: Sequence[Layer], targets: Sequence[Layer]) -> dict[Layer, Match]:
     if not any(layer.is_loose for layer in targets):
         return {}
-    return {layer: choice.match for choice in headers.choose(sources, targets) for layer in choice.match.targets}
+    return {layer: choice.match for choice in pairing.choose(sources, targets) for layer in choice.match.targets}
 
 
 def _contested(findings: Sequence[Finding]) -> set[str]:

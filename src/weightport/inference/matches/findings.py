@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from weightport.inference.matches import Match
+from weightport.inference.matches.match import Match
 
 MOST_ALTERNATIVES = 3
 

@@ -5,27 +5,28 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain, islice
 
-from weightport.inference.catalog import feed
-from weightport.inference.findings import MOST_ALTERNATIVES, Finding
-from weightport.inference.guessing import Guess
-from weightport.inference.layers import Layer, Part
-from weightport.inference.marks import Mark, Reading
-from weightport.inference.matches import Match
-from weightport.inference.trials import Trials
-from weightport.inference.variations import cuts, relaid, reordered
+from weightport.inference.layers.layer import Layer, Part
+from weightport.inference.matches.candidates import input_key
+from weightport.inference.matches.findings import MOST_ALTERNATIVES, Finding
+from weightport.inference.matches.guess import Guess
+from weightport.inference.matches.match import Match
+from weightport.inference.matches.variations import cuts, other_layouts, other_orders
+from weightport.inference.with_runs.measurement import Measurement
+from weightport.inference.with_runs.probes import Probe
+from weightport.inference.with_runs.trials import Trials
 
 _NEARBY = 16
-"""How many marks past a layer its effect is looked for before a whole run is made."""
+"""How many probes past a layer its effect is looked for before a whole run is made."""
 _BY_OUTPUT = "Verified: each layer's output equals its twin's."
 _BY_EFFECT = "Verified: what follows agrees with the reference, and no longer does if this is disturbed."
 
 
-class Judge:
-    def __init__(self, trials: Trials, reading: Reading) -> None:
-        self._trials, self._reading, self._guess = trials, reading, reading.guess
-        self._marks, self._catalog = trials.marks, trials.guesser.catalog
+class Verifier:
+    def __init__(self, trials: Trials, measurement: Measurement) -> None:
+        self._trials, self._measurement, self._guess = trials, measurement, measurement.guess
+        self._probes, self._candidates = trials.probes, trials.guesser.candidates
         self._limit = max(0.01, 4 * trials.floor)
-        self._agrees = self._is_good(trials.marks[-1])
+        self._agrees = self._is_good(trials.probes[-1])
         self._effects: dict[tuple[str, ...], bool] = {}
 
     def findings(self) -> list[Finding]:
@@ -41,11 +42,11 @@ class Judge:
     def _evidence(self, match: Match) -> str | None:
         layer = match.first
         is_plain = bool(layer.call and match.sources) and not layer.is_loose and not match.is_fused
-        has_twin = is_plain and self._is_good(self._marks[self._place(layer)])
-        if has_twin and not self._catalog.is_ambiguous(match.sources[0]):
+        has_twin = is_plain and self._is_good(self._probes[self._place(layer)])
+        if has_twin and not self._candidates.is_ambiguous(match.sources[0]):
             return _BY_OUTPUT
-        following = self._marks[self._place(layer) : self._place(layer) + _NEARBY] if layer.call else ()
-        if not layer.lead.is_float or not (self._agrees or any(map(self._is_good, following))):
+        following = self._probes[self._place(layer) : self._place(layer) + _NEARBY] if layer.call else ()
+        if not layer.main.is_float or not (self._agrees or any(map(self._is_good, following))):
             return None
         repeats = tuple(member.series for member in (layer, *match.sources))
         if repeats not in self._effects:
@@ -55,59 +56,61 @@ class Judge:
         # A head whose output the run throws away is right if it alone reads its input.
         return _BY_OUTPUT if has_twin and not self._has_siblings(match) and not any(cuts(match)) else None
 
-    def _is_good(self, mark: Mark) -> bool:
-        return self._reading.error(mark) <= self._limit
+    def _is_good(self, probe: Probe) -> bool:
+        return self._measurement.error(probe) <= self._limit
 
     def _place(self, layer: Layer) -> int:
-        """The index of the mark at the end of the layer's call."""
-        return self._trials.indices.get((layer.home or layer, "output"), 0)
+        """The index of the probe at the end of the layer's call."""
+        return self._trials.indices.get((layer.taken_from or layer, "output"), 0)
 
     def _matters(self, match: Match) -> bool:
         """Whether the run depends on each of its pieces and, if it hides three, on their order."""
         pieces = match.sources if len(match.sources) > 1 else match.targets
-        if not all(self._shows(match, self._guess, piece.lead) for piece in pieces):
+        if not all(self._shows(match, self._guess, piece.main) for piece in pieces):
             return False
-        is_hidden = bool(match.sources) and not match.wiring.cut and self._catalog.may_be_fused(match.sources[0])
+        is_hidden = bool(match.sources) and not match.wiring.cut and self._candidates.may_be_fused(match.sources[0])
         thirds = [cut for cut in cuts(match) if len(cut) == 3][-1:] if is_hidden else []
         swaps = (match.rewired(cut=cut, order=order) for cut in thirds for order in ((1, 0, 2), (0, 2, 1)))
         others = [other for other in self._guess.matches if other is not match]
         return all(self._shows(match, self._trials.guesser.complete([*others, swap])) for swap in swaps if swap.fits)
 
-    def _shows(self, match: Match, guess: Guess, spoiled: Part | None = None) -> bool:
+    def _shows(self, match: Match, guess: Guess, disturbed: Part | None = None) -> bool:
         """Whether this change to a match spoils some later activation that agreed with the reference."""
-        last = len(self._marks) - 1
+        last = len(self._probes) - 1
         for reach in dict.fromkeys((min(self._place(match.first) + _NEARBY, last), last)):
-            changed = self._trials.read(guess, reach, spoiled)
-            witnesses = (mark for mark in self._marks[: reach + 1] if _is_witness(mark, match) and self._is_good(mark))
-            if any(changed.error(mark) > max(2 * self._reading.error(mark), 1e-4) for mark in witnesses):
+            changed = self._trials.read(guess, reach, disturbed)
+            witnesses = (
+                probe for probe in self._probes[: reach + 1] if _is_witness(probe, match) and self._is_good(probe)
+            )
+            if any(changed.error(probe) > max(2 * self._measurement.error(probe), 1e-4) for probe in witnesses):
                 return True
         return False
 
     def _has_siblings(self, match: Match) -> bool:
-        own = feed(match.sources[0])
-        return any(all(feed(source) == own for source in other.sources) for other in self._others(match))
+        own = input_key(match.sources[0])
+        return any(all(input_key(source) == own for source in other.sources) for other in self._others(match))
 
     def _others(self, match: Match) -> Iterable[Match]:
-        options = self._catalog.options(match.first)
+        options = self._candidates.options(match.first)
         return (other for other in options if other.sources not in ((), match.sources) and not other.wiring.window)
 
     def _doubted(self, match: Match, unproved: Collection[Match]) -> Finding:
         rivals = self._rivals(match, unproved)
-        if match.first.rank < 2 and (self._agrees or not match.first.lead.is_float):
-            is_counter = not match.first.lead.is_float and match.first.size == 1
+        if match.first.rank < 2 and (self._agrees or not match.first.main.is_float):
+            is_counter = not match.first.main.is_float and match.first.size == 1
             if not match.sources and (is_counter or not rivals):
                 return Finding(match, "The source has nothing for it, and it has no effect on this run.")
             if match.sources and (is_counter or not rivals or self._moves_with_its_layer(match)):
                 return Finding(match, "It has no effect on this run, and is what its layer has left.")
         doubt = "the run does not depend on it" if self._agrees else "the runs disagree before they could confirm it"
-        others = chain(rivals, reordered(match), relaid(match))
+        others = chain(rivals, other_orders(match), other_layouts(match))
         return Finding(match, f"Guessed: {doubt}.", True, list(islice(others, MOST_ALTERNATIVES)))
 
     def _rivals(self, match: Match, unproved: Collection[Match]) -> Sequence[Match]:
         """The other sources that neither a proved match nor a repeat of this one has."""
 
         def is_open(source: Layer) -> bool:
-            holder = self._guess.holders.get(source.lead)
+            holder = self._guess.holders.get(source.main)
             return holder is None or (holder in unproved and holder.first.series != match.first.series)
 
         rivals = [other for other in self._others(match) if all(map(is_open, other.sources))]
@@ -121,8 +124,8 @@ class Judge:
         return theirs is not None and any(source.call is theirs for other in near for source in other.sources)
 
 
-def _is_witness(mark: Mark, match: Match) -> bool:
-    """Whether a mark can show that a layer has the right place. Its own cannot, nor can a norm's that it feeds."""
-    if mark.side == "result" or match.first.is_loose:
+def _is_witness(probe: Probe, match: Match) -> bool:
+    """Whether a probe can show that a layer has the right place. Its own cannot, nor can a norm's that it feeds."""
+    if probe.side == "result" or match.first.is_loose:
         return True
-    return set(mark.layers).isdisjoint(match.targets) and any(layer.rank > 1 for layer in mark.layers)
+    return set(probe.layers).isdisjoint(match.targets) and any(layer.rank > 1 for layer in probe.layers)

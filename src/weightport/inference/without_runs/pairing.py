@@ -11,12 +11,12 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from weightport.core.names import natural_key
-from weightport.inference import words
-from weightport.inference.catalog import Catalog
-from weightport.inference.guessing import Guess
-from weightport.inference.layers import Layer
-from weightport.inference.matches import Match
-from weightport.inference.priors import implausibility, likeness
+from weightport.inference.layers import naming
+from weightport.inference.layers.layer import Layer
+from weightport.inference.matches.candidates import Candidates
+from weightport.inference.matches.guess import Guess
+from weightport.inference.matches.match import Match
+from weightport.inference.matches.priors import implausibility, likeness
 
 Series = dict[Layer, list[Layer]]
 """The repeats of each layer that has some, under the first."""
@@ -53,16 +53,16 @@ def choose(sources: Sequence[Layer], targets: Sequence[Layer]) -> list[Choice]:
     for with_loose_vectors, repeated in product((False, True), (True, False)):
         while found := pair(repeated=repeated, with_loose_vectors=with_loose_vectors):
             choices += found
-    catalog = Catalog(sources, ())
+    candidates = Candidates(sources, ())
     for _ in ("layers", "their biases"):
         for target in _remaining(targets, guess, True):
-            choices.append(_last_resort(target, catalog, guess))
+            choices.append(_last_resort(target, candidates, guess))
             guess.add(choices[-1].match)
     return sorted(choices, key=lambda choice: choice.match.first.position)
 
 
 def _remaining(layers: Iterable[Layer], guess: Guess, with_loose_vectors: bool) -> list[Layer]:
-    candidates = (left for layer in layers for left in ([layer] if guess.is_free(layer) else layer.singles.values()))
+    candidates = (left for layer in layers for left in ([layer] if guess.is_free(layer) else layer.detached.values()))
     return [
         layer
         for layer in candidates
@@ -103,11 +103,11 @@ def _block_sizes(layers: Iterable[Layer]) -> dict[Layer, int]:
     sizes: Counter[str] = Counter()
     for layer, block in blocks.items():
         sizes[block] += layer.size * (layer.rank > 1 and layer.kind != "embedding" and bool(block))
-    return {member: sizes[block] for layer, block in blocks.items() for member in (layer, *layer.singles.values())}
+    return {member: sizes[block] for layer, block in blocks.items() for member in (layer, *layer.detached.values())}
 
 
 def _block_of(layer: Layer) -> str:
-    number = words.NUMBER.search(words.parent_of(layer.name))
+    number = naming.NUMBER.search(naming.parent_of(layer.name))
     return layer.name[: number.end()] if number else ""
 
 
@@ -144,8 +144,8 @@ class _Round:
         for start in range(0, count, step):
             low, high = (edge * len(self._sources) // count for edge in (start, start + step))
             targets = self._targets[start : start + step]
-            catalog = Catalog(self._sources[max(low - _STRETCH // 2, 0) : high + _STRETCH // 2], targets)
-            yield from (match for target in targets for match in catalog.options(target))
+            candidates = Candidates(self._sources[max(low - _STRETCH // 2, 0) : high + _STRETCH // 2], targets)
+            yield from (match for target in targets for match in candidates.options(target))
 
     def _is_usable(self, match: Match) -> bool:
         if match.special or match.wiring.window or not all(source in self._members for source in match.sources):
@@ -190,12 +190,12 @@ def _expected_order(layer: Layer) -> tuple[int, int, int]:
     return stage, piece, layer.position
 
 
-def _last_resort(target: Layer, catalog: Catalog, guess: Guess) -> Choice:
+def _last_resort(target: Layer, candidates: Candidates, guess: Guess) -> Choice:
     """A cropped source, a table that another layer has too, or nothing."""
 
     def is_possible(match: Match) -> bool:
         may_share = target.rank > 1 and any(layer.is_table for layer in (*match.sources, target))
         return may_share or all(map(guess.is_free, match.sources))
 
-    options = sorted(filter(is_possible, catalog.options(target)), key=lambda m: implausibility(m) - 4 * likeness(m))
+    options = sorted(filter(is_possible, candidates.options(target)), key=lambda m: implausibility(m) - 4 * likeness(m))
     return Choice(options[0], options[1:])

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from weightport.inference import words
+from weightport.inference.layers import naming
 from weightport.tensors.tensor import Tensor
 from weightport.tracing import Trace
 
@@ -59,6 +59,6 @@ def _ends_alike(first: str, second: str) -> bool:
 
 
 def _resemblance(first: str, second: str) -> tuple[bool, bool, float]:
-    same_numbers = words.NUMBER.findall(first) == words.NUMBER.findall(second)
-    same_role = words.split_role(first)[1] == words.split_role(second)[1]
-    return same_numbers, same_role, words.likeness(words.meanings(first), words.meanings(second))
+    same_numbers = naming.NUMBER.findall(first) == naming.NUMBER.findall(second)
+    same_role = naming.split_role(first)[1] == naming.split_role(second)[1]
+    return same_numbers, same_role, naming.likeness(naming.meanings(first), naming.meanings(second))

@@ -8,10 +8,10 @@ from functools import cached_property
 from math import prod
 from typing import Literal
 
-from weightport.inference.arrangements import Arrangement, Op, arrangements
-from weightport.inference.layers import Layer, Part
-from weightport.inference.wiring import Wiring, only
-from weightport.inference.words import Role
+from weightport.inference.layers.layer import Layer, Part
+from weightport.inference.layers.naming import Role
+from weightport.inference.matches.arrangements import Arrangement, Op, arrangements
+from weightport.inference.matches.wiring import Wiring, only
 from weightport.tensors.regions import Shape
 
 Special = Literal["zeros", "leave", "sum"]
@@ -76,9 +76,9 @@ class Match:
         return self.layouts[self.layout][0]
 
     @property
-    def sort(self) -> tuple[str, ...]:
+    def class_key(self) -> tuple[str, ...]:
         """Equal for matches between layers of the same classes, which store their weights in the same ways."""
-        return tuple(layer.sort for layer in (*self.sources[:1], self.targets[0]))
+        return tuple(layer.class_key for layer in (*self.sources[:1], self.targets[0]))
 
     def arranged_like(self, model: Arrangement) -> Match:
         resembles = _resembles(model)
@@ -101,11 +101,11 @@ class Match:
 
     @cached_property
     def links(self) -> tuple[Link, ...]:
-        targets = tuple(target.lead for target in self.targets)
+        targets = tuple(target.main for target in self.targets)
         if self.special:
             summed = ["sum", *_reshape(self.sources, targets[0])]
             by_kind: dict[Special, list[Op]] = {"zeros": zeros(targets[0].shape), "leave": [], "sum": summed}
-            return (Link(tuple(source.lead for source in self.sources), targets, by_kind[self.special]),)
+            return (Link(tuple(source.main for source in self.sources), targets, by_kind[self.special]),)
         return (self._weight_link(targets), *self._companion_links())
 
     @cached_property
@@ -144,7 +144,7 @@ class Match:
 
     def _weight_link(self, targets: tuple[Part, ...]) -> Link:
         source = self.sources[0]
-        sources = tuple(layer.lead for layer in self.sources)
+        sources = tuple(layer.main for layer in self.sources)
         ops: list[Op] = []
         if "length" in source.parts and not self._keeps_weight_norm:
             sources, ops = (source.parts["length"], *sources), ["weight_norm"]

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from weightport.core.errors import RecipeError
-from weightport.inference import numbering
-from weightport.inference.findings import Finding
 from weightport.inference.hints import Hints
-from weightport.inference.matches import Link, Match, zeros
-from weightport.inference.rules import Action, Entry, Folder, IrregularStackError, Rule, joined
-from weightport.inference.sides import Side
+from weightport.inference.layers.side import Side
+from weightport.inference.matches.findings import Finding
+from weightport.inference.matches.match import Link, Match, zeros
+from weightport.inference.writing import numbering
+from weightport.inference.writing.folding import Action, Entry, IrregularStackError, Rule, RuleFolder, joined
 from weightport.recipes import Recipe, as_recipe
 from weightport.recipes.patterns import escape
 from weightport.tracing.traces import Weight
@@ -117,7 +117,7 @@ class Writer:
         rename = as_recipe(head).stages[0].renaming.apply
         names = {name: rename(name)[0] for name in self.source.tensors}
         entries = [_renamed(entry, names) for entry in entries]
-        folder = Folder(names.values())
+        folder = RuleFolder(names.values())
         rules = [_literal(entry) for entry in entries] if spelt_out else folder.fold(entries)
         return {"comment": comment, **head, "rules": [*self.hints.rules, *_commented(rules)]}
 

@@ -1,4 +1,4 @@
-"""Other ways in which the same layers could be matched."""
+"""The changes to a guess that only a run can judge."""
 
 from __future__ import annotations
 
@@ -8,10 +8,11 @@ from itertools import combinations, permutations
 from math import gcd
 
 from weightport.comparison.arrays.layouts import divisors
-from weightport.inference.catalog import feed
-from weightport.inference.guessing import Guess
-from weightport.inference.layers import Layer, words_of
-from weightport.inference.matches import Match, input_width
+from weightport.inference.layers.layer import Layer, words_of
+from weightport.inference.matches.candidates import input_key
+from weightport.inference.matches.guess import Guess
+from weightport.inference.matches.match import Match, input_width
+from weightport.inference.matches.variations import cuts, other_orders
 from weightport.tracing import Trace
 
 Move = Sequence[Match]
@@ -22,31 +23,14 @@ _MOST_SIZES_WITH_ORDERS = 4
 _USUAL_HEAD_SIZES = (64, 128, 32, 80, 96, 256)
 
 
-def relaid(match: Match) -> Iterator[Match]:
-    """In every other layout."""
-    if not match.special:
-        yield from (replace(match, layout=layout) for layout in range(len(match.layouts)) if layout != match.layout)
-
-
-def reordered(match: Match) -> Iterator[Match]:
-    """With its pieces in every other order."""
-    if match.special:
-        return
-    for order in list(permutations(range(len(match.widths))))[1:]:
-        if len(match.sources) > 1:
-            sources = tuple(match.sources[piece] for piece in order)
-            paired = tuple(sorted(map(order.index, match.wiring.paired))) if match.wiring.pairs else (0,)
-            yield replace(match, sources=sources).rewired(paired=paired)
-        elif len(match.targets) > 1:
-            targets = tuple(match.targets[piece] for piece in order)
-            yield replace(match, targets=targets).rewired(cut=tuple(match.widths[piece] for piece in order))
-        else:
-            yield match.rewired(order=order)
-
-
 def shifted(match: Match) -> Iterator[Match]:
     """For a norm that multiplies by 1 + g on one side only."""
-    if len(match.sources) == 1 and match.first.rank == 1 and not match.sources[0].home and match.first.lead.is_float:
+    if (
+        len(match.sources) == 1
+        and match.first.rank == 1
+        and not match.sources[0].taken_from
+        and match.first.main.is_float
+    ):
         yield from (replace(match, shift=shift) for shift in (1, -1, 0))
 
 
@@ -54,7 +38,7 @@ def mirrored(vector: Layer, neighbours: Sequence[Layer], guess: Guess) -> Iterat
     """A loose vector as the bias of a neighbouring matrix, and so wired as that is."""
     vectors = [layer for layer in neighbours if layer.is_loose and layer.rank == 1]
     for match in dict.fromkeys(guess.of[layer] for layer in neighbours if layer.rank > 1 and vector in vectors):
-        biases = tuple(source.singles["bias"] for source in match.sources if "bias" in source.parts)
+        biases = tuple(source.detached["bias"] for source in match.sources if "bias" in source.parts)
         if biases and len(biases) == len(match.sources) and not match.is_complete:
             for targets in permutations(vectors, len(match.targets)):
                 if vector in targets:
@@ -74,13 +58,13 @@ def reshuffled(matches: Sequence[Match]) -> Iterator[Move]:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class HeadSizes:
     """The variations that need a guess at a head size. Sizes that the models are seen to use come first."""
 
     seen: Collection[int]
 
     @classmethod
-    def seen_in(cls, *traces: Trace) -> Sizes:
+    def seen_in(cls, *traces: Trace) -> HeadSizes:
         calls = [call for trace in traces for call in trace.calls]
         shapes = {array.shape for call in calls for array in (*call.inputs.values(), *call.outputs.values())}
         settings = {value for call in calls for value in call.attributes.values() if type(value) is int}
@@ -94,9 +78,9 @@ class Sizes:
             side = "target_heads" if len(match.sources) > 1 else "source_heads"
             regrouped = [match.rewired(**{side: heads}) for heads in self._head_counts(match.widths)]
             yield from regrouped
-            yield from (other for variant in regrouped[:_MOST_SIZES_WITH_ORDERS] for other in reordered(variant))
+            yield from (other for variant in regrouped[:_MOST_SIZES_WITH_ORDERS] for other in other_orders(variant))
         for cut in cuts(match):
-            yield from reordered(match.rewired(cut=cut))
+            yield from other_orders(match.rewired(cut=cut))
             for heads in self._head_counts(cut):
                 yield match.rewired(cut=cut, source_heads=heads, target_heads=1)
                 yield match.rewired(cut=cut, source_heads=1, target_heads=heads)
@@ -132,18 +116,6 @@ class Sizes:
         return sorted(sizes, key=doubt)[:_MOST_SIZES]
 
 
-def cuts(match: Match) -> Iterator[tuple[int, ...]]:
-    """The pieces that a layer might consist of when both sides keep it fused."""
-    if match.wiring.cut or match.is_fused or match.special or match.sources[0].depth != 2:
-        return
-    width = sum(match.widths)
-    inputs = match.sources[0].size // width
-    if width > inputs:
-        yield from ((width // count,) * count for count in (3, 2) if width % count == 0)
-    if inputs < width < 3 * inputs and (width - inputs) % 2 == 0:
-        yield (inputs, (width - inputs) // 2, (width - inputs) // 2)
-
-
 @dataclass(frozen=True)
 class _Piece:
     match: Match
@@ -161,7 +133,7 @@ def _queries_and_keys(matches: Sequence[Match]) -> list[tuple[_Piece, _Piece]]:
     fused = [match.rewired(cut=cut) for match in usable for cut in cuts(match) if len(cut) == 3]
     siblings: dict[object, list[_Piece]] = {}
     for match in (*usable, *fused):
-        key = match if match in fused else feed(match.sources[0])
+        key = match if match in fused else input_key(match.sources[0])
         siblings.setdefault(key, []).extend(_Piece(match, index) for index in range(len(match.widths)))
     couples: list[tuple[_Piece, _Piece]] = []
     for pieces in siblings.values():

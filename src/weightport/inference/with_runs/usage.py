@@ -1,58 +1,16 @@
-"""All that is known about the source or the target, as layers."""
+"""The layers of one side as a run shows them: when each is called, and how it reads its weight."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from math import prod
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
-from weightport import frameworks
 from weightport.comparison.arrays.numerics import relative_error, single
-from weightport.core.names import natural_key
-from weightport.frameworks.conventions import CONVENTIONS
-from weightport.frameworks.conventions.forms import Leaf
-from weightport.inference import layers as grouping
-from weightport.inference import words
-from weightport.inference.layers import Layer, Part
-from weightport.tensors.checkpoint import Checkpoint
+from weightport.inference.layers import naming
+from weightport.inference.layers.layer import Layer, Part, group, numbered
+from weightport.inference.layers.side import described
 from weightport.tensors.tensor import Tensor
 from weightport.tracing.traces import Call, Trace, Weight
-
-
-@dataclass(frozen=True)
-class Side:
-    tensors: Checkpoint
-    ties: Mapping[str, str]
-    """For each name of a tensor but its first, the first."""
-    convention: str | None
-    classes: Mapping[str, tuple[str, str | None]] = field(default_factory=dict)
-    """The class and kind of each module of a live model, by path."""
-
-    @classmethod
-    def of_file(cls, checkpoint: Checkpoint) -> Side:
-        return cls(checkpoint, {}, checkpoint.metadata.get(frameworks.CONVENTION_KEY))
-
-    @classmethod
-    def of_model(cls, model: Any) -> Side:
-        checkpoint = frameworks.checkpoint(model)
-        slots = [slot for slot in frameworks.Template(model).slots.values() if not slot.is_random_state]
-        firsts: dict[Any, str] = {}
-        ties = {slot.name: first for slot in slots if (first := firsts.setdefault(slot.tie, slot.name)) != slot.name}
-        classes = {path: (type(module).__name__, frameworks.kind(module)) for path, module in frameworks.modules(model)}
-        tensors = replace(checkpoint, tensors={slot.name: checkpoint[slot.name] for slot in slots})
-        return cls(tensors, ties, checkpoint.metadata.get(frameworks.CONVENTION_KEY), classes)
-
-    def parts(self, without: Collection[str] = ()) -> list[Part]:
-        names = [name for name in self.tensors if name not in without]
-        in_order = sorted(names, key=natural_key) if names == sorted(names) else names  # Most files sort as text.
-        return [Part.stored(name, self.tensors[name]) for name in in_order]
-
-    def layers(self, parts: Iterable[Part]) -> list[Layer]:
-        """Layers in the order of declaration."""
-        layers = grouping.group(parts)
-        return [_described(layer, self.convention, *self.classes.get(layer.name, ("", None))) for layer in layers]
 
 
 class Usage:
@@ -93,23 +51,23 @@ class Usage:
     def source_layers(self, parts: Iterable[Part]) -> list[Layer]:
         """A layer for each use, in the order of the calls, and then those never used."""
         placed = []
-        for layer in grouping.group(parts):
+        for layer in group(parts):
             placed += [self._placed(layer, call) for call in self._uses(layer)] or [self._unplaced(layer)]
         return _in_order(placed, unplaced=len(self.trace.calls))
 
     def target_layers(self, parts: Iterable[Part]) -> list[Layer]:
         """In the order of their first calls. Those that no module holds may be used at any time, so they come first."""
         placed = []
-        for layer in grouping.group(parts):
+        for layer in group(parts):
             calls = self._uses(layer)
             placed.append(self._placed(layer, calls[0]) if calls else replace(self._unplaced(layer), is_loose=True))
         return _in_order(placed, unplaced=-1)
 
     def _unplaced(self, layer: Layer) -> Layer:
-        return _described(layer, self.trace.framework, "", None)
+        return described(layer, self.trace.framework, "", None)
 
     def _uses(self, layer: Layer) -> Sequence[Call]:
-        weight = layer.lead.weight
+        weight = layer.main.weight
         calls = self._calls.get(weight) or self._calls.get(Weight(weight.name), [])
         if "length" in layer.parts:  # A parametrization is a module inside the one that uses its result.
             return [call for call in self.trace.calls if call.path == layer.name] or calls
@@ -122,18 +80,18 @@ class Usage:
         is_own = call.type == "product" or stands_alone or (call.path == layer.name and bool(call.kind))
         layer = replace(layer, parts=parts, call=call, is_loose=not is_own)
         owner = self.trace.calls[call.parent] if call.type == "product" and call.parent is not None else call
-        layer = _described(layer, self.trace.framework, owner.type, call.kind if is_own else None)
+        layer = described(layer, self.trace.framework, owner.type, call.kind if is_own else None)
         is_handwritten = call.type == "product" and call.kind == "linear"
         if is_handwritten and layer.series not in self._seen_axes:
-            self._seen_axes[layer.series] = _axes_seen(self._values(layer.lead.weight), call)
+            self._seen_axes[layer.series] = _axes_seen(self._values(layer.main.weight), call)
         return replace(layer, axes=self._seen_axes.get(layer.series) or layer.axes)
 
 
 def _in_order(layers: Iterable[Layer], unplaced: int) -> list[Layer]:
     def place(layer: Layer) -> tuple[int, list[int]]:
-        return layer.call.index if layer.call else unplaced, list(map(int, words.NUMBER.findall(layer.name)))
+        return layer.call.index if layer.call else unplaced, list(map(int, naming.NUMBER.findall(layer.name)))
 
-    return grouping.numbered(sorted(layers, key=place))
+    return numbered(sorted(layers, key=place))
 
 
 def _axes_seen(weight: Tensor, product: Call) -> str | None:
@@ -147,33 +105,3 @@ def _axes_seen(weight: Tensor, product: Call) -> str | None:
         matrix = single(weight.numpy())
         return "io" if relative_error(x @ matrix, y) < relative_error(matrix @ x, y) else "oi"
     return None if reads_first == reads_last else "io" if reads_first else "oi"
-
-
-def _described(layer: Layer, convention: str | None, class_name: str, kind: str | None) -> Layer:
-    leaf = re.split(r"[./]", layer.lead.address)[-1]
-    if not kind and layer.rank == 2 and leaf.startswith("embedding"):
-        kind = "embedding"
-    if convention not in CONVENTIONS:
-        convention = "linen" if leaf in ("kernel", "w") else "torch"
-    sort = f"{class_name} {kind} {'' if layer.is_loose else leaf} {len(layer.shape)}"
-    return replace(layer, kind=kind, axes=_axes(layer, convention, kind), sort=sort)
-
-
-def _axes(layer: Layer, convention: str, kind: str | None) -> str:
-    shape = layer.shape
-    if kind == "embedding":
-        return "oi"
-    bias = prod(layer.parts["bias"].shape) if "bias" in layer.parts else None
-    if len(shape) == 2 and shape[0] != shape[1] and bias in shape:
-        return "oi" if bias == shape[0] else "io"
-    has_kernel = "conv" in kind if kind else not layer.is_loose and (len(shape) > 3 or "convolution" in layer.words)
-    if has_kernel and 2 < len(shape) <= 5:
-        stored = _weight_leaf(convention, "conv_transpose" if kind == "conv_transpose" else "conv")
-        kernel = "dhw"[5 - len(shape) :]
-        return stored.axes.replace("k", kernel.upper() if stored.flipped else kernel)
-    is_table = layer.is_loose and bool(layer.words & {"embedding", "position", "token"})
-    return "" if layer.rank < 2 or is_table else _weight_leaf(convention, "linear").axes
-
-
-def _weight_leaf(convention: str, kind: str) -> Leaf:
-    return next(form.leaves[0] for form in CONVENTIONS[convention].forms if form.name == kind)

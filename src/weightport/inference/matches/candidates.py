@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import combinations
 
-from weightport.inference import words
-from weightport.inference.layers import Layer
-from weightport.inference.matches import Match, as_matrix, input_width
-from weightport.inference.wiring import Wiring
+from weightport.inference.layers import naming
+from weightport.inference.layers.layer import Layer
+from weightport.inference.matches.match import Match, as_matrix, input_width
+from weightport.inference.matches.wiring import Wiring
 
 Bundle = tuple[Layer, ...]
 """Layers that could be the pieces of one fused layer."""
@@ -19,9 +19,9 @@ _NEIGHBOURHOOD = 8
 _MOST_PADDING = 0.1
 
 
-class Catalog:
+class Candidates:
     def __init__(self, sources: Sequence[Layer], targets: Sequence[Layer]) -> None:
-        self._sources = [*sources, *(single for layer in sources for single in layer.singles.values())]
+        self._sources = [*sources, *(single for layer in sources for single in layer.detached.values())]
         self._by_size: dict[int, list[Layer]] = {}
         for layer in self._sources:
             self._by_size.setdefault(layer.size, []).append(layer)
@@ -32,7 +32,7 @@ class Catalog:
         for bundle in _bundles(targets):
             for layer in bundle:
                 self._target_bundles.setdefault(layer, []).append(bundle)
-        self._readers = Counter(feed(layer) for layer in sources if layer.rank > 1)
+        self._readers = Counter(input_key(layer) for layer in sources if layer.rank > 1)
         self._widths = {input_width(layer) for layer in sources if layer.rank > 1}
         self._options: dict[Layer, list[Match]] = {}
 
@@ -48,7 +48,7 @@ class Catalog:
         """Whether a layer can be right in itself and wrong in its place: it has siblings, or may hold pieces."""
         if source.rank < 2 or source.kind == "embedding":
             return source.is_loose
-        return self._readers[feed(source)] > 1 or self.may_be_fused(source)
+        return self._readers[input_key(source)] > 1 or self.may_be_fused(source)
 
     def may_be_fused(self, source: Layer) -> bool:
         """Whether it widens its input to what three heads' worth would be, or to a width that no layer reads."""
@@ -92,22 +92,24 @@ class Catalog:
         yield Match((), (target,), special="leave")
 
 
-def feed(layer: Layer) -> Hashable:
+def input_key(layer: Layer) -> Hashable:
     """Equal for layers that read the same activation or, where nothing ran, that have the same parent."""
-    layer = layer.home or layer
+    layer = layer.taken_from or layer
     if layer.call and layer.call.inputs:
         return id(next(iter(layer.call.inputs.values())))
-    return words.parent_of(layer.name)
+    return naming.parent_of(layer.name)
 
 
 def is_bias(layer: Layer) -> bool:
-    return words.split_role(layer.lead.address)[1] == "bias" or (layer.home is not None and layer.name.endswith("bias"))
+    return naming.split_role(layer.main.address)[1] == "bias" or (
+        layer.taken_from is not None and layer.name.endswith("bias")
+    )
 
 
 def _same_nature(match: Match) -> bool:
     source, target = match.sources[0], match.targets[0]
     may_reshape = source.is_loose or target.is_loose
-    return source.lead.kind == target.lead.kind and (may_reshape or (source.rank < 2) == (target.rank < 2))
+    return source.main.kind == target.main.kind and (may_reshape or (source.rank < 2) == (target.rank < 2))
 
 
 def _bundles(layers: Iterable[Layer]) -> Iterator[Bundle]:
@@ -116,13 +118,13 @@ def _bundles(layers: Iterable[Layer]) -> Iterator[Bundle]:
     for layer in layers:
         if (
             layer.size
-            and layer.lead.is_float
+            and layer.main.is_float
             and (len(layer.shape) > 1 or layer.is_loose)
             and "length" not in layer.parts
         ):
-            whole = layer.home or layer
-            parent = words.parent_of(whole.name)
-            for key in dict.fromkeys((parent, parent if whole.is_loose else feed(layer))):
+            whole = layer.taken_from or layer
+            parent = naming.parent_of(whole.name)
+            for key in dict.fromkeys((parent, parent if whole.is_loose else input_key(layer))):
                 families.setdefault((key, len(layer.shape)), []).append(layer)
     seen: set[Bundle] = set()
     for family in families.values():
@@ -162,7 +164,9 @@ def _cut(source: Layer, targets: Bundle, axis: int) -> Match:
 
 def _starts(source: Layer, target: Layer, width: int, kept: int) -> Sequence[int]:
     if source.rank < 2:
-        is_piece = source.home is not None and target.is_loose and width // kept <= _MOST_PIECES and not width % kept
+        is_piece = (
+            source.taken_from is not None and target.is_loose and width // kept <= _MOST_PIECES and not width % kept
+        )
         return range(0, width, kept) if is_piece else ()
     is_table = all(layer.kind == "embedding" or layer.is_loose for layer in (source, target))
     if not is_table and abs(width - kept) > _MOST_PADDING * width:

@@ -1,23 +1,21 @@
-"""The points in the target's run at which a guess can be checked, and how far off a trial run is at each."""
+"""How far a trial run is from the reference's at each probe."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 
 from weightport.comparison.arrays.layouts import Alignment, align, sample_positions
 from weightport.comparison.arrays.numerics import UNRELATED, double, is_float, relative_error
-from weightport.inference.catalog import Catalog
-from weightport.inference.guessing import Guess
-from weightport.inference.layers import Layer
-from weightport.inference.matches import Match
-from weightport.inference.words import unnumbered
+from weightport.inference.layers.layer import Layer
+from weightport.inference.layers.naming import unnumbered
+from weightport.inference.matches.candidates import Candidates
+from weightport.inference.matches.guess import Guess
+from weightport.inference.matches.match import Match
+from weightport.inference.with_runs.probes import Probe, calls_by_turn
 from weightport.tracing.traces import Call, Trace
 
 EXACT = 2e-5
@@ -27,107 +25,69 @@ _NEAR = 0.15
 _SAMPLES = 8192
 
 
-@dataclass(frozen=True, eq=False)
-class Mark:
-    """The input or output of a layer, the output of a module with loose weights, or the result of the run."""
-
-    side: Literal["input", "output", "result"]
-    layers: tuple[Layer, ...] = ()
-    call: Call | None = None
-    turn: int = 0
-    """How many calls of the same path and method come before that one."""
-    needs: int | None = None
-    """How many calls a run must make to get here."""
-
-    @property
-    def series(self) -> tuple[str, ...]:
-        return (self.side, *(layer.series for layer in self.layers[:1]))
-
-
-def marks_of(trace: Trace, layers: Sequence[Layer]) -> list[Mark]:
-    """In the order in which the run passes them."""
-    users: dict[Call, list[Layer]] = {}
-    for layer in layers:
-        if layer.call:
-            users.setdefault(layer.call, []).append(layer)
-    ends = {call.index: call.index for call in trace.calls}
-    for call in reversed(trace.calls):
-        if call.parent is not None:
-            ends[call.parent] = max(ends[call.parent], ends[call.index])
-    timed = []
-    for (_, _, turn), call in _turns(trace).items():
-        own = tuple(layer for layer in users.get(call, ()) if not layer.is_loose)
-        if own and call.inputs:
-            timed.append(((call.index, 0, 0), Mark("input", own, call, turn, call.index + 1)))
-        if own or (call in users and call.parent is not None):
-            end = ends[call.index]
-            timed.append(((end, 1, -call.index), Mark("output", own or tuple(users[call]), call, turn, end + 1)))
-    return [mark for _, mark in sorted(timed, key=lambda pair: pair[0])] + [Mark("result")]
-
-
-class Reading:
+class Measurement:
     """One trial run, laid against the reference. Errors are worked out when first asked for."""
 
-    def __init__(self, guess: Guess, trial: Trace, reference: Trace, catalog: Catalog) -> None:
+    def __init__(self, guess: Guess, trial: Trace, reference: Trace, candidates: Candidates) -> None:
         self.guess = guess
-        self._trial, self._reference, self._catalog = trial, reference, catalog
-        self._errors: dict[Mark, float] = {}
-        self._strays: dict[Mark, Match] = {}
+        self._trial, self._reference, self._candidates = trial, reference, candidates
+        self._errors: dict[Probe, float] = {}
+        self._corrections: dict[Probe, Match] = {}
 
-    def error(self, mark: Mark) -> float:
-        if mark not in self._errors:
+    def error(self, probe: Probe) -> float:
+        if probe not in self._errors:
             measure = {"input": self._input_error, "output": self._output_error, "result": self._result_error}
-            self._errors[mark] = measure[mark.side](mark)
-        return self._errors[mark]
+            self._errors[probe] = measure[probe.side](probe)
+        return self._errors[probe]
 
-    def has_twin(self, mark: Mark) -> bool:
+    def has_twin(self, probe: Probe) -> bool:
         """Whether the reference should have the same activation if the guess is right."""
-        if mark.side == "result":
+        if probe.side == "result":
             return bool(self._trial.outputs)
-        if not self.arrays(mark):
+        if not self.arrays(probe):
             return False
-        match = self.guess.of[mark.layers[0]]
-        if mark.layers[0].is_loose or not match.sources:
+        match = self.guess.of[probe.layers[0]]
+        if probe.layers[0].is_loose or not match.sources:
             return True
         if any(source.is_loose or not source.call for source in match.sources):
             return False
-        return mark.side == "input" or (match.is_complete and all(map(_shows_bias, (*match.sources, *match.targets))))
+        return probe.side == "input" or (match.is_complete and all(map(_shows_bias, (*match.sources, *match.targets))))
 
-    def stray(self, mark: Mark) -> Match | None:
+    def correction(self, probe: Probe) -> Match | None:
         """A better match for the layer, if its input is another source layer's or has its features in another order."""
-        self.error(mark)
-        return self._strays.get(mark)
+        self.error(probe)
+        return self._corrections.get(probe)
 
-    def arrays(self, mark: Mark) -> list[np.ndarray]:
-        call = self._call(mark)
-        found = list((call.inputs if mark.side == "input" else call.outputs).values()) if call else []
+    def arrays(self, probe: Probe) -> list[np.ndarray]:
+        call = self._call(probe)
+        found = list((call.inputs if probe.side == "input" else call.outputs).values()) if call else []
         return found[:1]
 
-    def _call(self, mark: Mark) -> Call | None:
-        if mark.call is None:
+    def _call(self, probe: Probe) -> Call | None:
+        if probe.call is None:
             return None
-        if call := self._by_turn.get((mark.call.path, mark.call.method, mark.turn)):
+        if call := self._by_turn.get((probe.call.path, probe.call.method, probe.turn)):
             return call
         # A short run does not tell apart the layers of a list that the model stacks and scans.
-        calls = self._trial.calls[mark.call.index : mark.call.index + 1]
-        return next((call for call in calls if unnumbered(call.path) == unnumbered(mark.call.path)), None)
+        calls = self._trial.calls[probe.call.index : probe.call.index + 1]
+        return next((call for call in calls if unnumbered(call.path) == unnumbered(probe.call.path)), None)
 
     @cached_property
     def _by_turn(self) -> dict[tuple[str, str, int], Call]:
-        return _turns(self._trial)
+        return calls_by_turn(self._trial)
 
-    def _result_error(self, mark: Mark) -> float:
+    def _result_error(self, probe: Probe) -> float:
         errors = [nearest(output, self._reference.outputs.values()) for output in self._trial.outputs.values()]
         return max((error for error in errors if error < UNRELATED), default=UNRELATED)
 
-    def _input_error(self, mark: Mark) -> float:
-        layer = mark.layers[0]
+    def _input_error(self, probe: Probe) -> float:
+        layer = probe.layers[0]
         match = self.guess.of[layer]
-        for array in self.arrays(mark):
+        for array in self.arrays(probe):
             alignment = closest(array, _inputs(match.sources))
             error = distance(alignment)
             if error > EXACT:
-                options = [option for option in self._catalog.options(layer) if self._is_open(option, layer)]
+                options = [option for option in self._candidates.options(layer) if self._is_open(option, layer)]
                 pool = {id(other): other for option in options for other in _inputs(option.sources)}
                 best = closest(array, (other for other in pool.values() if other.size == array.size))
                 fed = [option for option in options if best and all(_reads(one, best) for one in option.sources)]
@@ -137,22 +97,22 @@ class Reading:
             if alignment and error < _NEAR and layer.rank == 1 and len(match.sources) == 1:
                 match = match.rewired(pairs=alignment.layout.pairs)  # A gain is reordered as its input is.
             if match != self.guess.of[layer] and match.fits:
-                self._strays[mark] = match
+                self._corrections[probe] = match
             return error
         return UNRELATED
 
     def _is_open(self, option: Match, layer: Layer) -> bool:
         """Whether no layer that runs earlier has the option's sources."""
-        holders = filter(None, (self.guess.holders.get(source.lead) for source in option.sources))
+        holders = filter(None, (self.guess.holders.get(source.main) for source in option.sources))
         earlier = [held for held in holders if held.first.position < layer.position and not held.first.is_loose]
         return bool(option.sources) and all(layer in held.targets for held in earlier)
 
-    def _output_error(self, mark: Mark) -> float:
-        sources = [source for layer in mark.layers for source in self.guess.of[layer].sources]
+    def _output_error(self, probe: Probe) -> float:
+        sources = [source for layer in probe.layers for source in self.guess.of[layer].sources]
         calls = list(dict.fromkeys(source.call for source in sources if source.call))
-        for array in self.arrays(mark):
+        for array in self.arrays(probe):
             errors = [nearest(array, list(call.outputs.values())[:1]) for call in calls]
-            own = UNRELATED if mark.layers[0].is_loose or not errors else sum(errors) / len(errors)
+            own = UNRELATED if probe.layers[0].is_loose or not errors else sum(errors) / len(errors)
             if own <= EXACT:
                 return own
             around = (output for call in calls for output in self._around(call) if output.size == array.size)
@@ -194,15 +154,6 @@ def distance(alignment: Alignment | None) -> float:
         first, second = double(first), double(second)
         cosine = np.nan_to_num(first @ second / np.sqrt((first @ first) * (second @ second)))
     return (min(error, UNRELATED) + math.sqrt(1 - min(max(cosine, 0), 1) ** 2)) / 2
-
-
-def _turns(trace: Trace) -> dict[tuple[str, str, int], Call]:
-    counts: Counter[tuple[str, str]] = Counter()
-    turns = {}
-    for call in trace.calls:
-        turns[call.path, call.method, counts[call.path, call.method]] = call
-        counts[call.path, call.method] += 1
-    return turns
 
 
 def _inputs(layers: Iterable[Layer]) -> Iterator[np.ndarray]:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from weightport import frameworks
-from weightport.inference.layers import Part
-from weightport.inference.matches import Link, Match
+from weightport.inference.layers.layer import Part
+from weightport.inference.matches.match import Link, Match
 from weightport.recipes import apply_ops
 from weightport.tensors.casts import cast
 from weightport.tensors.derived import zeros
@@ -18,7 +18,7 @@ from weightport.tensors.tensor import Tensor
 from weightport.tracing import Trace, Weight, trace
 
 
-class Bench:
+class Runner:
     def __init__(
         self, model: Any, run: Callable[[Any], Any], source: Mapping[str, Tensor], fixed: Mapping[str, Tensor]
     ) -> None:
@@ -40,30 +40,30 @@ class Bench:
         """A whole run as the model stands, which shows what is called when, and with which weights."""
         return trace(self._template.tree, self._run, weights=False, products=True)
 
-    def run(self, matches: Iterable[Match], limit: int | None, spoiled: Part | None = None) -> Trace:
+    def run(self, matches: Iterable[Match], limit: int | None, disturbed: Part | None = None) -> Trace:
         """Run at least `limit` calls, with noise added to the tensor `spoiled`."""
         changed: dict[str, Tensor] = {}
         for match in matches:
             if limit is None or match.first.call is None or match.first.call.index < limit:
                 for link in match.links:
-                    changed |= self._changes(link, spoiled if spoiled in (*link.sources, *link.targets) else None)
+                    changed |= self._changes(link, disturbed if disturbed in (*link.sources, *link.targets) else None)
         self._fill(changed)
         # Any limit spares the tracer from reading weights.
         return trace(self._template.tree, self._run, weights=False, products=True, limit=limit or 1 << 62)
 
-    def _changes(self, link: Link, spoiled: Part | None) -> dict[str, Tensor]:
-        state = (link, spoiled)
+    def _changes(self, link: Link, disturbed: Part | None) -> dict[str, Tensor]:
+        state = (link, disturbed)
         if all(self._loaded.get(part.weight) == state for part in link.targets):
             return {}
         self._loaded.update((part.weight, state) for part in link.targets)
-        sources = [_spoil(self.source_values(part.weight), part is spoiled) for part in link.sources]
+        sources = [_disturb(self.source_values(part.weight), part is disturbed) for part in link.sources]
         if link.sources:
             made = apply_ops(link.ops, sources, len(link.targets)) if link.ops else sources
         else:
             own = [self.own_values(part.weight) for part in link.targets]
             made = [zeros(tensor.shape, tensor.type) for tensor in own] if link.ops else own
         return {
-            part.weight.name: self._whole(part.weight, _spoil(tensor, part is spoiled))
+            part.weight.name: self._whole(part.weight, _disturb(tensor, part is disturbed))
             for part, tensor in zip(link.targets, made, strict=True)
         }
 
@@ -94,7 +94,7 @@ class Bench:
                 self._template = frameworks.Template(tree)
 
 
-def _spoil(tensor: Tensor, is_chosen: bool) -> Tensor:
+def _disturb(tensor: Tensor, is_chosen: bool) -> Tensor:
     if not is_chosen:
         return tensor
     values = tensor.numpy().astype(np.float32)

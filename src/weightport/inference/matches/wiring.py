@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from weightport.inference.arrangements import Op
+from weightport.inference.matches.arrangements import Op
 
 _FIRST_ARGUMENTS = {"rearrange": "pattern", "reshape": "shape", "transpose": "axes", "flip": "axes"}
 
@@ -39,18 +39,18 @@ class Wiring:
 
     def ops(self, rank: int, widths: Sequence[int], joins: bool, absent: Collection[int] = ()) -> list[Op]:
         """The ops for sources of this rank and these widths. Zeros stand in for those that are `absent`."""
-        speller = _Speller(rank, self.axis % rank)
+        axis_ops = _AxisOps(rank, self.axis % rank)
         if self.window:
-            return speller.crop(*self.window, widths[0])
+            return axis_ops.crop(*self.window, widths[0])
         present = [piece for piece in range(len(self.cut or widths)) if piece not in absent]
-        ops = speller.split(self.cut, self.source_heads) if self.cut else []
+        ops = axis_ops.split(self.cut, self.source_heads) if self.cut else []
         if self.pairs and (members := [place for place, piece in enumerate(present) if piece in self.paired]):
-            ops.append(only(speller.swap(*self.pairs), members, len(present)))
+            ops.append(only(axis_ops.swap(*self.pairs), members, len(present)))
         if not joins or len(self.cut or widths) == 1:
             return ops
         heads = self.target_heads
         gaps = [(piece, widths[piece] // heads) for piece in sorted(absent)]
-        return ops + speller.join(present, gaps, heads, self.order)
+        return ops + axis_ops.join(present, gaps, heads, self.order)
 
 
 def only(op: Op, members: Sequence[int], count: int) -> Op:
@@ -63,7 +63,7 @@ def only(op: Op, members: Sequence[int], count: int) -> Op:
 
 
 @dataclass(frozen=True)
-class _Speller:
+class _AxisOps:
     """Writes ops on one axis of tensors of one rank."""
 
     rank: int

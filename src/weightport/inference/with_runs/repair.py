@@ -1,4 +1,4 @@
-"""The local search for weights that make one mark agree with the reference."""
+"""The local search for weights that make one probe agree with the reference."""
 
 from __future__ import annotations
 
@@ -6,21 +6,22 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 
-from weightport.inference.catalog import feed
-from weightport.inference.guessing import Guess
-from weightport.inference.layers import Layer
-from weightport.inference.marks import EXACT, Reading
-from weightport.inference.matches import Match
-from weightport.inference.trials import Trial, Trials
-from weightport.inference.variations import Move, Sizes, mirrored, relaid, reordered, reshuffled, shifted
+from weightport.inference.layers.layer import Layer
+from weightport.inference.matches.candidates import input_key
+from weightport.inference.matches.guess import Guess
+from weightport.inference.matches.match import Match
+from weightport.inference.matches.variations import other_layouts, other_orders
+from weightport.inference.with_runs.measurement import EXACT, Measurement
+from weightport.inference.with_runs.moves import HeadSizes, Move, mirrored, reshuffled, shifted
+from weightport.inference.with_runs.trials import Trial, Trials
 
 LOOKAHEAD = 4
-"""Marks past a fault that count too, since the fault's own may have no twin in the reference."""
+"""Probes past a fault that count too, since the fault's own may have no twin in the reference."""
 _LOOKBACK = 24
 _LEAST_GAIN = 0.03
 _LEAST_GAIN_IN_NOISE = 0.3
 _GROSS = 0.15
-"""A wrong layout, gain or interleaving puts a mark at least this far off."""
+"""A wrong layout, gain or interleaving puts a probe at least this far off."""
 _MOST_SUSPECTS = 8
 _MOST_RIVALS = 6
 _MOST_LAYOUTS = 24
@@ -30,45 +31,45 @@ _MOST_TRIALS = 300
 @dataclass(frozen=True)
 class Fault:
     index: int
-    """Of the mark that is off."""
+    """Of the probe that is off."""
     noise: float
-    """The error that the marks before it have."""
+    """The error that the probes before it have."""
     tolerance: float
     cleared: frozenset[str]
     """The series of the layers that earlier repairs have varied in vain."""
 
 
 class Repair:
-    def __init__(self, trials: Trials, sizes: Sizes, reading: Reading, fault: Fault) -> None:
+    def __init__(self, trials: Trials, sizes: HeadSizes, measurement: Measurement, fault: Fault) -> None:
         self._trials, self._sizes, self._fault = trials, sizes, fault
-        self._mark, self._passed = trials.marks[fault.index], trials.marks[: fault.index + 1]
-        self._position = max((layer.position for mark in self._passed for layer in mark.layers), default=-1)
-        self._window = range(max(fault.index - _LOOKBACK, 0), min(fault.index + LOOKAHEAD + 1, len(trials.marks)))
-        self._best = trials.scored(reading, self._window)
+        self._probe, self._passed = trials.probes[fault.index], trials.probes[: fault.index + 1]
+        self._position = max((layer.position for probe in self._passed for layer in probe.layers), default=-1)
+        self._window = range(max(fault.index - _LOOKBACK, 0), min(fault.index + LOOKAHEAD + 1, len(trials.probes)))
+        self._best = trials.scored(measurement, self._window)
         self._tried: set[tuple[Match, ...]] = set()
         self.varied: set[str] = set()
         """The series of the layers that were suspected."""
 
-    def best(self) -> Reading:
+    def best(self) -> Measurement:
         """Take the best of each batch of moves. Rarer kinds are tried only once the usual ones gain nothing."""
-        if stray := self._best.reading.stray(self._mark):
-            decided = self._guess.changed([stray], self._position)
+        if correction := self._best.measurement.correction(self._probe):
+            decided = self._guess.changed([correction], self._position)
             self._best = self._trials.attempt(decided, self._window)
             if self._error(self._best) <= self._fault.tolerance:
-                return self._best.reading
+                return self._best.measurement
         while not self._is_solved(self._best):
             suspects = self._suspects()
             self.varied.update(layer.series for layer in suspects if self._has_run(layer))
             if not (self._improve(self._usual(suspects)) or self._improve([self._rare(suspects)])):
                 break
-        return self._best.reading
+        return self._best.measurement
 
     @property
     def _guess(self) -> Guess:
-        return self._best.reading.guess
+        return self._best.measurement.guess
 
     def _error(self, trial: Trial) -> float:
-        return trial.reading.error(self._mark)
+        return trial.measurement.error(self._probe)
 
     def _is_solved(self, trial: Trial) -> bool:
         """In a noisy run, a wrong choice can look as good as the right one until the two are compared."""
@@ -96,17 +97,18 @@ class Repair:
     def _is_good(self, layer: Layer, side: str) -> bool:
         index = self._trials.indices.get((layer, side), self._window.stop)
         return (
-            index < self._window.stop and self._best.reading.error(self._trials.marks[index]) <= self._fault.tolerance
+            index < self._window.stop
+            and self._best.measurement.error(self._trials.probes[index]) <= self._fault.tolerance
         )
 
     def _has_run(self, layer: Layer) -> bool:
-        return self._mark.side != "input" or (layer.home or layer) not in self._mark.layers
+        return self._probe.side != "input" or (layer.taken_from or layer) not in self._probe.layers
 
     def _suspects(self) -> list[Layer]:
         """The layers that could be at fault, the likeliest first."""
-        own = self._mark.layers
-        if self._mark.side == "output" and self._is_good(own[0], "input"):
-            return [layer for layer in (*own, *own[0].singles.values()) if layer in self._guess.of]
+        own = self._probe.layers
+        if self._probe.side == "output" and self._is_good(own[0], "input"):
+            return [layer for layer in (*own, *own[0].detached.values()) if layer in self._guess.of]
         firsts: dict[str, Layer] = {}
         for layer in self._by_nearness():
             is_sure = self._is_good(layer, "output") and not self._is_ambiguous(self._guess.of[layer])
@@ -119,11 +121,11 @@ class Repair:
 
     def _by_nearness(self) -> list[Layer]:
         """The layers that have begun to run, the latest first."""
-        now, begun = self._fault.index, self._mark.needs
+        now, begun = self._fault.index, self._probe.needs
 
         def age(layer: Layer) -> float:
-            ended = self._trials.indices.get((layer.home or layer, "output"), now + 1)
-            # A loose tensor may have been used at any time since its module began. The mark's own layer has not run.
+            ended = self._trials.indices.get((layer.taken_from or layer, "output"), now + 1)
+            # A loose tensor may have been used at any time since its module began. The probe's own layer has not run.
             return now - ended if ended <= now else 1.5 if layer.is_loose else _LOOKBACK / 2
 
         layers = [layer for layer in self._guess.of if not (layer.call and begun) or layer.call.index < begun]
@@ -131,23 +133,23 @@ class Repair:
 
     def _is_ambiguous(self, match: Match) -> bool:
         is_plain = len(match.sources) == len(match.targets) and not match.first.is_loose and match.is_complete
-        return not is_plain or self._trials.guesser.catalog.is_ambiguous(match.sources[0])
+        return not is_plain or self._trials.guesser.candidates.is_ambiguous(match.sources[0])
 
     def _usual(self, suspects: Sequence[Layer]) -> Iterator[Iterable[Move]]:
         for layer in suspects:
             if match := self._guess.of.get(layer):
                 biases = mirrored(layer, suspects, self._guess)
-                layouts = () if self._is_good(layer, "output") else islice(relaid(match), _MOST_LAYOUTS)
-                yield ([other] for other in chain(reordered(match), layouts, biases, self._rivals(layer, suspects)))
+                layouts = () if self._is_good(layer, "output") else islice(other_layouts(match), _MOST_LAYOUTS)
+                yield ([other] for other in chain(other_orders(match), layouts, biases, self._rivals(layer, suspects)))
 
     def _rivals(self, layer: Layer, suspects: Sequence[Layer]) -> Iterator[Match]:
         """The likeliest other sources, leaving out those that innocent layers have and those with other inputs."""
         guess, own = self._guess, self._guess.of[layer]
-        feeds = {feed(source) for source in own.sources} if self._is_good(layer, "input") else None
+        input_keys = {input_key(source) for source in own.sources} if self._is_good(layer, "input") else None
         accused = {other.series for other in suspects}
 
         def is_available(other: Layer) -> bool:
-            holder = guess.holders.get(other.lead)
+            holder = guess.holders.get(other.main)
             if holder is None or holder.first.position > self._position or holder.first.is_loose:
                 return True
             return holder is own or (holder.first.series in accused and holder.first.series != layer.series)
@@ -156,7 +158,9 @@ class Repair:
             is_own = {*match.sources, *match.targets} == {*own.sources, *own.targets}
             if match.wiring.window:
                 return match.wiring.window != own.wiring.window or not is_own
-            reads_same = feeds is None or all(source.is_loose or feed(source) in feeds for source in match.sources)
+            reads_same = input_keys is None or all(
+                source.is_loose or input_key(source) in input_keys for source in match.sources
+            )
             return reads_same and not is_own and all(map(is_available, (*match.sources, *match.targets)))
 
         count = _MOST_RIVALS * (2 if layer.is_loose and layer.rank > 1 else 1)
@@ -169,13 +173,13 @@ class Repair:
         matches = list(dict.fromkeys(self._guess.of[layer] for layer in suspects if layer in self._guess.of))
         matches = sorted((match for match in matches if not match.special), key=lambda match: match.first.position)
         ambiguous = [match for match in matches if self._is_ambiguous(match)]
-        is_own = self._mark.side == "output" and not self._mark.layers[0].is_loose
+        is_own = self._probe.side == "output" and not self._probe.layers[0].is_loose
         kinds: list[Iterable[Move]] = [] if is_own else [self._sizes.rotated(ambiguous)]
         if self._error(self._best) > _GROSS:
-            may_be_fused = self._trials.guesser.catalog.may_be_fused
+            may_be_fused = self._trials.guesser.candidates.may_be_fused
             fused = [match for match in ambiguous if match.is_fused or may_be_fused(match.sources[0])]
             unproved = [match for match in matches if not self._is_good(match.first, "output")]
             variants = [*map(self._sizes.interleaved, fused), *map(shifted, unproved)]
-            variants += [self._sizes.reflattened(match) for match in unproved if match.first in self._mark.layers]
+            variants += [self._sizes.reflattened(match) for match in unproved if match.first in self._probe.layers]
             kinds += [*(([other] for other in others) for others in variants), reshuffled(matches)]
         return (move for moves in zip_longest(*kinds) for move in moves if move)

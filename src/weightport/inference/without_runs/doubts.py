@@ -9,14 +9,14 @@ from itertools import chain, islice
 
 from weightport.comparison.arrays.numerics import single
 from weightport.core.errors import FormatError
-from weightport.inference.arrangements import Arrangement
-from weightport.inference.catalog import Catalog
-from weightport.inference.findings import MOST_ALTERNATIVES, Finding
-from weightport.inference.headers import Choice
-from weightport.inference.layers import Layer, words_of
-from weightport.inference.matches import Match, input_width
-from weightport.inference.sides import Side
-from weightport.inference.variations import relaid, reordered
+from weightport.inference.layers.layer import Layer, words_of
+from weightport.inference.layers.side import Side
+from weightport.inference.matches.arrangements import Arrangement
+from weightport.inference.matches.candidates import Candidates
+from weightport.inference.matches.findings import MOST_ALTERNATIVES, Finding
+from weightport.inference.matches.match import Match, input_width
+from weightport.inference.matches.variations import other_layouts, other_orders
+from weightport.inference.without_runs.pairing import Choice
 
 _UPSAMPLING = {"transpose", "deconv", "up", "upsample", "upscale", "tr", "t", "decoder"}
 _RECURRENT = re.compile(r"(^|[._])(ih|hh|lstm|gru|rnn|recurrent)", re.IGNORECASE)
@@ -24,7 +24,7 @@ _RECURRENT = re.compile(r"(^|[._])(ih|hh|lstm|gru|rnn|recurrent)", re.IGNORECASE
 
 class Doubts:
     def __init__(self, choices: Sequence[Choice], sources: Sequence[Layer], source: Side, target: Side) -> None:
-        self._choices, self._catalog = choices, Catalog(sources, ())
+        self._choices, self._candidates = choices, Candidates(sources, ())
         self._conventions, self._fresh = (source.convention, target.convention), target.tensors
         self._lengths = {length for layer in sources if layer.rank < 2 for length in layer.shape}
         self._lengths |= {layer.shape[layer.output_axis] for layer in sources if layer.rank > 1}
@@ -47,8 +47,8 @@ class Doubts:
         if not self._known[first]:
             return Finding(match, "Settled by shapes and names." if choice.rivals else "Settled: nothing else fits.")
         rivals = (rival for rival in choice.rivals if first.first in rival.targets and not self._outnames(first, rival))
-        layouts = () if self._knows_layout(match) else relaid(match)
-        others = islice(chain(reordered(match), map(self._styled, rivals), layouts), MOST_ALTERNATIVES)
+        layouts = () if self._knows_layout(match) else other_layouts(match)
+        others = islice(chain(other_orders(match), map(self._styled, rivals), layouts), MOST_ALTERNATIVES)
         return Finding(match, f"Guessed: {'; '.join(self._known[first])}.", True, list(others))
 
     def _doubts(self, match: Match, choice: Choice) -> Iterator[str]:
@@ -83,7 +83,7 @@ class Doubts:
 
     def _styled(self, match: Match) -> Match:
         """Square matrices are stored as the other matrices of their class are."""
-        return match.arranged_like(self._styles[match.sort]) if match.sort in self._styles else match
+        return match.arranged_like(self._styles[match.class_key]) if match.class_key in self._styles else match
 
     def _knows_layout(self, match: Match) -> bool:
         if len(match.layouts) <= 1:
@@ -92,7 +92,7 @@ class Doubts:
         if source.is_loose or target.is_loose or source.depth != target.depth:
             return False
         if source.depth == 2:
-            return match.sort in self._styles or bool(source.kind and target.kind)
+            return match.class_key in self._styles or bool(source.kind and target.kind)
         # A plain convolution is laid out in one way in each framework, and seldom do two of those fit the same shapes.
         sides = zip(self._conventions, (source, target), strict=True)
         has_conventions = all(convention or layer.axes.endswith("o") for convention, layer in sides)
@@ -101,15 +101,15 @@ class Doubts:
         return is_plain and (has_conventions or len(set(source.shape)) >= 3)
 
     def _may_hide_pieces(self, source: Layer) -> bool:
-        is_recurrent = bool(_RECURRENT.search(source.lead.address))
+        is_recurrent = bool(_RECURRENT.search(source.main.address))
         is_named_so = len(source.words & {"query", "key", "value", "gate", "up"}) > 1
-        return is_recurrent or is_named_so or (source.depth == 2 and self._catalog.may_be_fused(source))
+        return is_recurrent or is_named_so or (source.depth == 2 and self._candidates.may_be_fused(source))
 
     def _starts_at_zero(self, target: Layer) -> bool:
         if target.rank != 1 or target.is_loose or target.kind or not target.size:
             return False
         try:
-            gain = target.lead.weight.select(self._fresh[target.lead.weight.name]).numpy()
+            gain = target.main.weight.select(self._fresh[target.main.weight.name]).numpy()
         except FormatError:
             return False  # An abstract model has no values.
         return abs(float(single(gain).mean())) < 0.5
@@ -136,8 +136,8 @@ def _styles(choices: Sequence[Choice]) -> dict[tuple[str, ...], Arrangement]:
         if match.sources and not match.first.is_loose and match.first.depth == 2 and len(match.layouts) == 1:
             is_table = match.sources[0].is_table or match.first.is_table
             if not is_table and not (match.is_fused and not match.sources[0].kind):
-                forced.setdefault(match.sort, {})[match.arrangement.transposes] = match.arrangement
-    return {sort: next(iter(found.values())) for sort, found in forced.items() if len(found) == 1}
+                forced.setdefault(match.class_key, {})[match.arrangement.transposes] = match.arrangement
+    return {class_key: next(iter(found.values())) for class_key, found in forced.items() if len(found) == 1}
 
 
 def _shared_words(sources: Sequence[Layer], targets: Sequence[Layer]) -> Counter[str]:

@@ -5,71 +5,22 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from weightport.inference.catalog import Catalog
-from weightport.inference.layers import Layer, Part
-from weightport.inference.matches import Match
-from weightport.inference.priors import implausibility, likeness
+from weightport.inference.layers.layer import Layer
+from weightport.inference.matches.candidates import Candidates
+from weightport.inference.matches.guess import Guess
+from weightport.inference.matches.match import Match
+from weightport.inference.matches.priors import implausibility, likeness
 
 _REUSE = 7.0
 """The cost of taking a source that another layer has: a tie that only one side makes."""
 
 
-@dataclass
-class Guess:
-    """A match for every target layer."""
-
-    of: dict[Layer, Match] = field(default_factory=dict)
-    holders: dict[Part, Match] = field(default_factory=dict)
-    styles: dict[tuple[str, ...], Match] = field(default_factory=dict)
-    """The latest match of each sort."""
-
-    @property
-    def matches(self) -> list[Match]:
-        return sorted(dict.fromkeys(self.of.values()), key=lambda match: match.first.position)
-
-    def add(self, match: Match) -> None:
-        self.of.update(dict.fromkeys(match.targets, match))
-        for part in match.parts:
-            self.holders.setdefault(part, match)
-
-    def is_free(self, layer: Layer) -> bool:
-        return layer.lead not in self.holders
-
-    def is_in_a_layer(self, source: Layer) -> bool:
-        """Whether it has gone to a layer with a call of its own, for which there is better evidence than for others."""
-        holder = self.holders.get(source.lead)
-        return holder is not None and not holder.first.is_loose
-
-    def changed(self, move: Sequence[Match], position: int) -> list[Match]:
-        """The matches up to a position, with these in place of those that they contradict.
-
-        Later repeats of whatever changes are left out, so that they follow suit.
-        """
-        taken = frozenset().union(*(match.parts for match in move))
-        ousted = [match for match in self.matches if not taken.isdisjoint(match.parts)]
-        starts = {layer.series: layer.position for match in reversed(ousted) for layer in match.targets}
-        homeless = {layer for match in ousted for layer in match.targets}
-
-        def stays(match: Match) -> bool:
-            first = match.first
-            return first.position < starts.get(first.series, position + 1) and first.home not in homeless
-
-        return [*(match for match in self.matches if stays(match) and taken.isdisjoint(match.parts)), *move]
-
-    def styled(self, match: Match) -> Match:
-        """The match, arranged and shifted as the last one between such layers was."""
-        model = self.styles.get(match.sort)
-        if model is None or match.special:
-            return match
-        return replace(match.arranged_like(model.arrangement), shift=0 if match.first.is_loose else model.shift)
-
-
 class Guesser:
     def __init__(self, sources: Sequence[Layer], targets: Sequence[Layer], by_names: Mapping[Layer, Match]) -> None:
         """`by_names` is what headers alone suggest, for the layers that the order of calls says little about."""
-        self.catalog = Catalog(sources, targets)
+        self.candidates = Candidates(sources, targets)
         self._by_names = by_names
         self._in_turn = [layer for layer in targets if _has_turn(layer)]
         self._deferred = [layer for layer in targets if not _has_turn(layer)]
@@ -83,15 +34,15 @@ class Guesser:
             guess.add(given)
         history: dict[str, list[Match]] = {}
         # Tensors that stand alone take what the layers leave.
-        singles = (single for layer in (*self._in_turn, *self._deferred) for single in layer.singles.values())
-        for target in (*self._in_turn, *self._deferred, *singles):
+        detached = (single for layer in (*self._in_turn, *self._deferred) for single in layer.detached.values())
+        for target in (*self._in_turn, *self._deferred, *detached):
             earlier = history.setdefault(target.series, [])
             if guess.is_free(target):
                 guess.add(self._repeat(target, earlier, guess) or self.ranked(target, guess, reusing=True)[0])
             if match := guess.of.get(target):
                 earlier.append(match)
                 if not match.special:
-                    guess.styles[match.sort] = match
+                    guess.styles[match.class_key] = match
         return guess
 
     def ranked(self, target: Layer, guess: Guess, *, reusing: bool = False) -> list[Match]:
@@ -99,7 +50,7 @@ class Guesser:
         anchor = self._anchor(target, guess)
         reuse = _REUSE if target.rank > 1 or not target.is_loose else 3 * _REUSE
         costs = {}
-        for match in self.catalog.options(target):
+        for match in self.candidates.options(target):
             if not reusing or all(map(guess.is_free, match.targets)):
                 taken = not match.wiring.window and not all(map(guess.is_free, match.sources))
                 is_theft = target.is_loose and any(map(guess.is_in_a_layer, match.sources))
@@ -114,11 +65,11 @@ class Guesser:
         source, target = match.sources[0], match.first
         if not _has_turn(target) and (named := self._by_names.get(target)):
             cost -= 1.5 * (named.sources == match.sources)
-        if source.home and guess.is_free(source.home):
+        if source.taken_from and guess.is_free(source.taken_from):
             cost += 2  # The rest of its layer is left over.
-        elif source.home:
+        elif source.taken_from:
             # Its weight went to a layer that has no place for it, so that layer's module probably does.
-            cost += -2 if guess.holders[source.home.lead].first.is_within(target) else 0.5
+            cost += -2 if guess.holders[source.taken_from.main].first.is_within(target) else 0.5
         return cost + self._remoteness(source, target, anchor)
 
     def _remoteness(self, source: Layer, target: Layer, anchor: Match | None) -> float:
@@ -140,8 +91,8 @@ class Guesser:
 
     def _anchor(self, target: Layer, guess: Guess) -> Match | None:
         """The match of the layer that runs just before it or, if it has no turn of its own, just after."""
-        if target.home or _has_turn(target):
-            neighbour = target.home or self._previous.get(target)
+        if target.taken_from or _has_turn(target):
+            neighbour = target.taken_from or self._previous.get(target)
         else:
             place = bisect_left(self._starts, target.call.index if target.call else 0)
             neighbour = next(iter(self._in_turn[place : place + 1]), None)
@@ -180,7 +131,7 @@ class _Series:
         self._members: dict[str, list[Layer]] = {}
         self._indices: dict[Layer, int] = {}
         for layer in layers:
-            for member in (layer, *layer.singles.values()):
+            for member in (layer, *layer.detached.values()):
                 self._indices[member] = len(self._members.setdefault(member.series, []))
                 self._members[member.series].append(member)
 
@@ -198,6 +149,6 @@ class _Series:
 
 def _has_turn(layer: Layer) -> bool:
     """Whether we know when it is used. A raw matrix is used soon after its module begins; a raw vector, any time."""
-    if layer.call is None or layer.home:
+    if layer.call is None or layer.taken_from:
         return False
     return not layer.is_loose or (layer.rank > 1 and layer.call.parent is not None)

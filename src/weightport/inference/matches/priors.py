@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from math import prod
 
-from weightport.inference import words
-from weightport.inference.catalog import feed, is_bias
-from weightport.inference.layers import Layer, words_of
-from weightport.inference.matches import Match
-from weightport.inference.words import Role
+from weightport.inference.layers import naming
+from weightport.inference.layers.layer import Layer, words_of
+from weightport.inference.layers.naming import Role
+from weightport.inference.matches.candidates import input_key, is_bias
+from weightport.inference.matches.match import Match
 
 _USUAL_FUSIONS = ({"query", "key", "value"}, {"key", "value"}, {"gate", "up"})
 
@@ -23,11 +23,11 @@ def implausibility(match: Match) -> float:
     is_loose_vector = source.is_loose and source.rank < 2
     against = {
         "another kind of layer": 3 * (len(families) > 1),
-        "a loose vector for a layer": (1 + bool(source.home)) * (is_loose_vector and not target.is_loose),
+        "a loose vector for a layer": (1 + bool(source.taken_from)) * (is_loose_vector and not target.is_loose),
         "other companions": 0.7 * len(source.parts.keys() ^ target.parts.keys()) * (not target.is_loose),
         "another rank": (0.5 if target.is_loose else 1.5) * has_other_rank,
         "fused": (0.5 + (target.rank < 2 and not is_bias(source))) * match.is_fused + 2 * (match.special == "sum"),
-        "pieces with different inputs": sum(len(set(map(feed, side))) - 1 for side in sides),
+        "pieces with different inputs": sum(len(set(map(input_key, side))) - 1 for side in sides),
         "fused along its inputs": 2 * (match.is_fused and match.wiring.axis != source.output_axis),
         "a bias of another size": 3 * any(_differ_in(role, match) for role in target.parts),
         "inputs for outputs": (2.5 if source.kind and target.kind else 1) * _is_backwards(match),
@@ -39,11 +39,11 @@ def implausibility(match: Match) -> float:
 
 def likeness(match: Match) -> float:
     """How alike the names on the two sides are, from 0 to 1."""
-    return words.likeness(words_of(match.sources), words_of(match.targets))
+    return naming.likeness(words_of(match.sources), words_of(match.targets))
 
 
 def _is_usual_fusion(layers: Sequence[Layer]) -> bool:
-    if len(layers) > 1 and len({words.unnumbered(layer.name) for layer in layers}) == 1:
+    if len(layers) > 1 and len({naming.unnumbered(layer.name) for layer in layers}) == 1:
         return all(layer.is_loose and len(layer.shape) > 1 for layer in layers)  # Rows of one table.
     return any(len(layers) == len(pieces) and pieces <= words_of(layers) for pieces in _USUAL_FUSIONS)
 

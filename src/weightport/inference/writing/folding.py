@@ -9,9 +9,9 @@ from functools import cached_property
 from typing import Any, Literal
 
 from weightport.core.names import fold
-from weightport.inference import numbering
-from weightport.inference.arrangements import Op
-from weightport.inference.numbering import Row, Term
+from weightport.inference.matches.arrangements import Op
+from weightport.inference.writing import numbering
+from weightport.inference.writing.numbering import Row, Term
 from weightport.recipes.patterns import escape
 from weightport.tracing.traces import Weight
 
@@ -82,7 +82,7 @@ class Rule:
         )
 
 
-class Folder:
+class RuleFolder:
     def __init__(self, source_names: Iterable[str]) -> None:
         self._rows: dict[tuple[str, ...], list[Row]] = {}
         for name in source_names:

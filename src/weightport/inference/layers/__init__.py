@@ -1,0 +1,1 @@
+"""One side's tensors, grouped into the layers that inference pairs."""

@@ -1,0 +1,1 @@
+"""How source layers can become target layers, and the ops that each way implies."""

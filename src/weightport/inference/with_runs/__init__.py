@@ -1,0 +1,1 @@
+"""Inference that runs both models: guess, measure, repair, and verify."""

@@ -1,0 +1,1 @@
+"""Turns matches into a short recipe of patterns."""
