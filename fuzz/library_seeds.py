@@ -30,11 +30,13 @@ def onnx_files(folder: Path) -> Iterator[bytes]:
 
     for outside in (False, True):
         tensors = [
-            onnx.numpy_helper.from_array(_MATRIX, "w"),
+            *(onnx.numpy_helper.from_array(_MATRIX[:, :2], name) for name in "vw"),
             onnx.helper.make_tensor("n", onnx.TensorProto.INT64, [2], [-1, 3]),
             onnx.helper.make_tensor("q", onnx.TensorProto.INT4, [3], [-1, 3, 0]),
         ]
-        model = onnx.helper.make_model(onnx.helper.make_graph([], "graph", [], [], tensors))
+        branch = onnx.helper.make_graph([], "branch", [], [], tensors[:1])
+        nodes = [onnx.helper.make_node("If", ["flag"], ["y"], then_branch=branch)]
+        model = onnx.helper.make_model(onnx.helper.make_graph(nodes, "graph", [], [], tensors))
         onnx.save(model, str(folder / "seed"), save_as_external_data=outside, location="data", size_threshold=0)
         yield (folder / "seed").read_bytes()
 

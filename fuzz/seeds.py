@@ -17,7 +17,7 @@ TRACE_KEY = "weightport.trace"
 RECIPE_SOURCE = {f"model.h.{i}.{part}.weight": (4, 6) for i in range(2) for part in ("q", "k", "out")} | {"bias": (4,)}
 
 _ARRAYS = {"w": np.arange(6, dtype=np.float32).reshape(2, 3).T, "n": np.array(7), "none": np.zeros((0, 2), np.uint8)}
-_TREE = {"layers": [_ARRAYS, {"rate": 0.5, "name": "é"}], "step": 3}
+_TREE = {"layers": [_ARRAYS, _ARRAYS, {"rate": 0.5, "name": "é"}], "step": 3}
 _RECIPE = """\
 version: 1
 params:
@@ -88,6 +88,15 @@ def pickles(folder: Path) -> Iterator[bytes]:
 def legacy_files(folder: Path) -> Iterator[bytes]:
     yield from (_torch_saved(value, _use_new_zipfile_serialization=False) for value in _torch_values())
     yield pickle.dumps(next(_torch_values()))
+    yield pickle.dumps(_TREE, 0)
+
+
+def exported_listing(folder: Path) -> Iterator[bytes]:
+    import torch
+
+    program = torch.export.export(torch.nn.Linear(2, 3), (torch.ones(2),))
+    archive = zipfile.ZipFile(io.BytesIO(_saved(lambda buffer: torch.export.save(program, buffer))))
+    yield from (archive.read(name) for name in archive.namelist() if name.endswith("weights_config.json"))
 
 
 def dcp_index(folder: Path) -> Iterator[bytes]:

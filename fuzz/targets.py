@@ -47,6 +47,14 @@ def read_pickle(data: bytes, folder: Path) -> None:
             formats.module(name).layout(checkpoint)
 
 
+def read_exported(data: bytes, folder: Path) -> None:
+    with zipfile.ZipFile(folder / "input", "w") as archive:
+        archive.writestr("a/data/weights/model_weights_config.json", data)
+        for number in range(2):
+            archive.writestr(f"a/data/weights/weight_{number}", bytes(range(256)))
+    read_all(folder / "input")
+
+
 def read_dcp(data: bytes, folder: Path) -> None:
     (folder / "dcp" / ".metadata").write_bytes(data)
     read_all(folder / "dcp")
@@ -73,6 +81,7 @@ TARGETS = {
     "safetensors": Target(seeds.written(".safetensors"), read_file),
     "pickle": Target(seeds.pickles, read_pickle),
     "torch-legacy": Target(seeds.legacy_files, read_file),
+    "pt2": Target(seeds.exported_listing, read_exported),
     "dcp": Target(seeds.dcp_index, read_dcp),
     "zip": Target(seeds.zip_files, read_file),
     "npy": Target(seeds.npy_files, read_file),

@@ -1,3 +1,4 @@
+import base64
 import gzip
 import struct
 
@@ -127,6 +128,15 @@ def test_a_record_keeps_its_skeleton_and_ids_through_safetensors(tmp_path, compr
     data = (tmp_path / "out.mpk").read_bytes()
     assert data.startswith(b"\x83\xa8metadata") and data.endswith(b"\xa2_b\x90")
     assert msgpack.unpackb(data)["item"] == msgpack.unpackb(record(module_record()))["item"]
+
+
+def test_parameters_that_are_described_alike_keep_their_own_bytes_and_ids(tmp_path):
+    arrays = {f"w{seed}": distinct(*shape, seed=seed) for seed, shape in enumerate([(2, 3), (3, 2), (2, 3)] * 100)}
+    ids = {name: base64.b32hexencode(array.tobytes()[:8]).decode()[:13].lower() for name, array in arrays.items()}
+    item = {name: parameter(array, ids[name]) for name, array in arrays.items()}
+    (tmp_path / "in").write_bytes(record(item))
+    wp.convert(tmp_path / "in", tmp_path / "out.mpk")
+    assert msgpack.unpackb((tmp_path / "out.mpk").read_bytes(), use_list=False)["item"] == item
 
 
 def test_a_fresh_record_supplies_the_skeleton(tmp_path):

@@ -1,4 +1,5 @@
 import json
+import struct
 import zipfile
 
 import h5py
@@ -82,7 +83,8 @@ def test_every_way_of_storing_a_dataset(tmp_path):
     with wp.open(tmp_path / "a") as checkpoint:
         assert_same(checkpoint.arrays(), {**expected, "group.gzip": array})
         assert_same(checkpoint["group.gzip"][::-4, 3:].T.numpy(), array[::-4, 3:].T)
-        assert (checkpoint.format, checkpoint.extras) == ("hdf5", {"text": "é", "texts": ["a", "b"]})
+        assert (checkpoint.format, list(checkpoint.extras)) == ("hdf5", ["group.loop", "text", "texts"])
+        assert (checkpoint.extras["text"], checkpoint.extras["texts"]) == ("é", ["a", "b"])
 
 
 def add_link(file, other):
@@ -124,4 +126,17 @@ def test_a_heap_on_which_the_library_would_hang_is_refused(tmp_path):
     data[free_space : free_space + 16] = bytes(16)
     (tmp_path / "a").write_bytes(data)
     with pytest.raises(wp.WeightportError, match="heap of strings"):
+        wp.open(tmp_path / "a")
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+@pytest.mark.parametrize("is_attribute", [True, False])
+def test_a_string_length_for_which_the_library_would_allocate_gigabytes_is_refused(tmp_path, libver, is_attribute):
+    with h5py.File(tmp_path / "a", "w", libver=libver, userblock_size=512) as file:
+        (file.attrs if is_attribute else file)["name"] = "12345678"
+    data = bytearray((tmp_path / "a").read_bytes())
+    reference = data.index(struct.pack("<IQ", 8, data.index(b"GCOL") - 512))
+    data[reference + 3] = 0x10
+    (tmp_path / "a").write_bytes(data)
+    with pytest.raises(wp.WeightportError, match="string is longer than the file"):
         wp.open(tmp_path / "a")

@@ -6,7 +6,7 @@ from onnx import TensorProto, helper, numpy_helper
 import weightport as wp
 from tests.formats.arrays import assert_same, distinct
 
-NUMERIC = [code for code in range(1, 27) if code != TensorProto.STRING]
+NUMERIC = [code for code in range(1, 29) if code != TensorProto.STRING]
 
 
 def write(path, initializers, sparse=(), nodes=(), **options):
@@ -100,12 +100,10 @@ def test_sparse_tensors_are_refused_by_name(tmp_path):
         wp.open(tmp_path / "a")
 
 
-def test_too_many_tensors_are_counted_ahead(tmp_path, monkeypatch):
-    monkeypatch.setattr("weightport.formats.cursor._SAMPLE_TENSORS", 10)
-    monkeypatch.setattr("weightport.formats.cursor.MAX_TENSORS", 100)
-    arrays = {f"w{index}": distinct(2) for index in range(300)}
-    write(tmp_path / "a.onnx", [numpy_helper.from_array(array, name) for name, array in arrays.items()])
-    wp.save(arrays, tmp_path / "a.msgpack")
-    for name in ("a.onnx", "a.msgpack"):
-        with pytest.raises(wp.WeightportError, match="300 tensors is past the limit"):
-            wp.open(tmp_path / name)
+def test_initializers_that_are_described_alike_keep_their_own_bytes(tmp_path):
+    arrays = {f"w{seed}": distinct(*shape, seed=seed) for seed, shape in enumerate([(2, 3), (3, 2), (2, 3)] * 400)}
+    protos = [numpy_helper.from_array(array, name) for name, array in arrays.items()]
+    for proto in protos[::7]:
+        proto.doc_string = "follows the bytes"
+    write(tmp_path / "a", protos)
+    assert_same(wp.open(tmp_path / "a").arrays(), arrays)

@@ -14,12 +14,13 @@ import pytest
 import tensorstore
 from hypothesis import given
 from hypothesis import strategies as st
+from orbax.checkpoint._src.serialization import tensorstore_utils
 
 import weightport as wp
 from tests.formats.arrays import assert_same, distinct
 from weightport.formats.orbax import ocdbt
 from weightport.formats.orbax.stores import Store
-from weightport.formats.streams import Rewindable
+from weightport.formats.orbax.streams import Rewindable
 from weightport.storage.locations import LocalLocation
 
 each_layout = pytest.mark.parametrize(
@@ -101,6 +102,27 @@ def test_a_missing_chunk_is_an_error_not_zeros(tmp_path, layout):
         (tmp_path / "a" / key).unlink()
     with pytest.raises(wp.WeightportError, match=f"lacks the chunk '{key}'"):
         wp.open(tmp_path / "a")
+
+
+def save_as_old_orbax(path, array, monkeypatch, **layout):
+    """Before it recorded `store_array_data_equal_to_fill_value`, tensorstore left out zarr 3 chunks of only zeros."""
+    monkeypatch.setattr(tensorstore_utils, "STORE_ARRAY_DATA_EQUAL_TO_FILL_VALUE", False)
+    save(path, {"w": array}, {"w": ocp.SaveArgs(chunk_byte_size=64)}, use_zarr3=True, **layout)
+    assert not json.loads((path / "_METADATA").read_text())["store_array_data_equal_to_fill_value"]
+
+
+@pytest.mark.parametrize(("use_ocdbt", "zeros"), [(True, 16), (False, 16), (False, 64)])
+def test_an_old_save_needs_consent_for_zeros_that_may_be_a_lost_chunk(tmp_path, monkeypatch, use_ocdbt, zeros):
+    array = np.concatenate([np.zeros(zeros, np.float32), distinct(64 - zeros)])
+    save_as_old_orbax(tmp_path / "a", array, monkeypatch, use_ocdbt=use_ocdbt)
+    with pytest.raises(wp.WeightportError, match=r"lacks the chunk 'w/c/0'.*verify=False"):
+        wp.open(tmp_path / "a")
+    assert_same(wp.open(tmp_path / "a", verify=False).arrays(), {"w": array})
+
+
+def test_an_old_saves_index_vouches_for_an_array_of_zeros(tmp_path, monkeypatch):
+    save_as_old_orbax(tmp_path / "a", np.zeros(64, np.float32), monkeypatch)
+    assert_same(wp.open(tmp_path / "a").arrays(), {"w": np.zeros(64, np.float32)})
 
 
 @each_layout

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 import weightport as wp
 from tests.formats.arrays import assert_same
 from weightport.core.errors import ChecksumError
-from weightport.formats.crc32c import join_crc32c
+from weightport.formats.binary.crc32c import join_crc32c
 from weightport.formats.mosaic import mosaic
 from weightport.storage.checksums import CHUNK_BYTES
 from weightport.tensors.strided import InMemory

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import weightport as wp
+from weightport import formats
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 1234\n"
 THREE = {name: np.full(100, i, np.float32) for i, name in enumerate("abc")}
@@ -32,13 +33,13 @@ def marked(path, mark):
         (b"just some words in a file", "no checkpoint format"),
     ],
 )
-def test_r4_a_file_that_is_no_checkpoint_is_called_what_it_is(tmp_path, name, content, cause):
+def test_a_file_that_is_no_checkpoint_is_called_what_it_is(tmp_path, name, content, cause):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(wp.FormatError, match=f"{name}.*{cause}"):
         wp.open(tmp_path / name)
 
 
-def test_r5_a_cut_download_gives_both_sizes(tmp_path):
+def test_a_cut_download_gives_both_sizes(tmp_path):
     wp.save({"w": np.zeros(1000, np.float32)}, path := tmp_path / "w.safetensors")
     size = path.stat().st_size
     os.truncate(path, size // 2)
@@ -103,7 +104,7 @@ def index(tmp_path):
     return tmp_path / "model.safetensors.index.json"
 
 
-def test_w4_an_absent_shard_is_named_with_or_without_the_index(index):
+def test_an_absent_shard_is_named_with_or_without_the_index(index):
     (index.parent / "model-00002-of-00003.safetensors").unlink()
     with pytest.raises(wp.NotFoundError, match=r"model-00002-of-00003\.safetensors"):
         wp.open(index.parent)
@@ -116,6 +117,34 @@ def test_w4_an_absent_shard_is_named_with_or_without_the_index(index):
 def test_an_index_as_windows_saves_it(index, encoding):
     index.write_bytes(index.read_text().replace("\n", "\r\n").encode(encoding))
     assert wp.diff(index.parent, THREE).ok
+
+
+def test_a_shard_is_found_in_another_letter_case(index):
+    index.write_text(index.read_text().replace("model-00002", "Model-00002"))
+    assert wp.diff(index.parent, THREE).ok
+
+
+def test_a_shard_may_hold_values_that_are_no_tensors(tmp_path):
+    wp.save({"w": THREE["a"], "fc._extra_state": {"scale": 2}}, tmp_path / "part.bin")
+    homes = dict.fromkeys(["w", "fc._extra_state"], "part.bin")
+    (tmp_path / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": homes}))
+    assert wp.open(tmp_path).extras == {"fc._extra_state": {"scale": 2}}
+
+
+def test_model_parallel_parts_lead_their_names_with_their_rank(tmp_path):
+    for rank in range(3):
+        wp.save({"fc.w": np.full(2, rank)}, tmp_path / f"consolidated.{rank:02}.pth")
+    assert wp.diff(tmp_path, {f"{rank:02}.fc.w": np.full(2, rank) for rank in range(3)}).ok
+    (tmp_path / "consolidated.01.pth").unlink()
+    with pytest.raises(wp.FormatError, match="several checkpoints"):
+        wp.open(tmp_path)
+
+
+def test_opening_imports_no_other_formats_code(index):
+    code = "import sys, weightport as wp; wp.open('.'); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], cwd=index.parent, text=True).split()
+    imported = {name.split(".")[2] for name in modules if name.startswith("weightport.formats.")}
+    assert imported & {name.partition(".")[0] for name in formats.FILE_FORMATS} == {"safetensors"}
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,16 @@
 """What several formats say and check in the same way."""
 
 import json
+from contextlib import ExitStack, closing
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from weightport.core.dtypes import DType
-from weightport.core.errors import FormatError
+from weightport.core.errors import FormatError, NotFoundError
+from weightport.storage.files import File
+from weightport.storage.locations import Location
 from weightport.tensors.regions import Shape
 from weightport.tensors.tensor import Tensor
 
@@ -21,6 +24,24 @@ def check_size(shape: Shape, type: DType, size: int, where: str, name: str) -> N
 def cannot_hold(format: str, name: str, tensor: Tensor) -> FormatError:
     advice = "Open the source with dequantize=True (--dequantize)." if tensor.raw is not tensor else "Cast it first."
     return FormatError(f"{format} cannot hold {name!r}, which is {tensor.type}. {advice}")
+
+
+def named_file(folder: Location, name: str, owner: object) -> Location:
+    """The file in `folder` that `owner`, an index or a model, calls `name`.
+
+    Windows and macOS ignore letter case, so a name that worked there may differ from its file's.
+    """
+    if (folder / name).is_file():
+        return folder / name
+    alike = [other for other in folder.names() if other.casefold() == name.casefold()] if folder.is_folder() else []
+    if len(alike) == 1 and (folder / alike[0]).is_file():
+        return folder / alike[0]
+    raise NotFoundError(f"{owner} needs the file {name!r}, which is missing from {folder}. Fetch every file.")
+
+
+def open_named(folder: Location, owner: object, opened: ExitStack, name: str) -> File:
+    """Open a `named_file`, to be closed by `opened`."""
+    return opened.enter_context(closing(named_file(folder, name, owner).open()))
 
 
 def attribute_text(value: Any) -> str:

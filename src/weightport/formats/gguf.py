@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from weightport.core.dtypes import DTYPES, DType
-from weightport.core.errors import FormatError, NotFoundError
+from weightport.core.errors import FormatError
 from weightport.core.limits import MAX_DEPTH, MAX_RANK, MAX_TENSORS, check_limit
 from weightport.core.optional import require
-from weightport.formats.cursor import Cursor
+from weightport.formats.binary.cursor import Cursor
+from weightport.formats.common import open_named
 from weightport.formats.request import Request
 from weightport.storage.files import File
 from weightport.storage.locations import Location
@@ -28,16 +29,12 @@ _MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
 _DEFAULT_ALIGNMENT = 32
 _MAX_VALUES = 10_000_000  # The largest vocabularies, with their merges and scores, bring over a million.
-_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.\w+)")
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.\w+)", re.IGNORECASE)
 
 _TEXT, _LIST = 8, 9
 _NUMBER_CODES = {**dict(enumerate("BbHhIif?")), 10: "Q", 11: "q", 12: "d"}
 _PLAIN_TYPES = {0: "float32", 1: "float16", 24: "int8", 25: "int16", 26: "int32", 27: "int64", 28: "float64"}
 _PLAIN_TYPES |= {30: "bfloat16"}
-
-
-def sniff(head: bytes, file: File) -> bool:
-    return head.startswith(_MAGIC)
 
 
 def read(file: File, request: Request) -> Checkpoint:
@@ -59,14 +56,10 @@ def _read_parts(part: Location, count: int, opened: ExitStack) -> tuple[dict[str
     values: dict[str, Any] = {}
     tensors: dict[str, Tensor] = {}
     for number in range(count):
-        location = part.parent.child(f"{match[1]}-{number + 1:05}-of-{count:05}{match[3]}")
-        if not location.is_file():
-            raise NotFoundError(f"{part} is one of {count} parts, but {location.name} is missing. Fetch every part.")
-        file = location.open()
-        opened.callback(file.close)
+        file = open_named(part.parent, part, opened, f"{match[1]}-{number + 1:05}-of-{count:05}{match[3]}")
         own_values, own_tensors = _Header(file).parse()
         if own_values.get("split.no") != number or not tensors.keys().isdisjoint(own_tensors):
-            raise FormatError(f"{location} is not part {number + 1} of this model. Fetch every part again.")
+            raise FormatError(f"{file.name} is not part {number + 1} of this model. Fetch every part again.")
         values = values or own_values
         tensors |= own_tensors
     if values.get("split.tensors.count", len(tensors)) != len(tensors):

@@ -12,8 +12,8 @@ import numpy as np
 
 from weightport.core.dtypes import DTYPES, DType
 from weightport.core.limits import MAX_RANK, check_limit
+from weightport.formats.binary.cursor import Cursor
 from weightport.formats.common import attribute_text
-from weightport.formats.cursor import Cursor
 from weightport.formats.request import Request
 from weightport.storage.files import File
 from weightport.tensors.checkpoint import Checkpoint
@@ -44,10 +44,6 @@ class _Variable:
     @property
     def record_bytes(self) -> int:
         return prod(self.shape[1:]) * _TYPES[self.code].itemsize
-
-
-def sniff(head: bytes, file: File) -> bool:
-    return head[:4] in (b"CDF\x01", b"CDF\x02", b"CDF\x05")
 
 
 def read(file: File, request: Request) -> Checkpoint:

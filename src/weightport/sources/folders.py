@@ -18,10 +18,11 @@ _WEIGHT_FILES = (
     rf"{_MAIN}\.bin",
     r"(?!(training_args|optimizer|scheduler|scaler|rng_state\w*)\.).*\.(bin|pt|pth|ckpt|pth\.tar)",
 )
-_OTHER_FILES = r".*\.(npz|npy|eqx|msgpack|gguf|onnx|keras|h5|hdf5|bpk|mpk|mpk\.gz|nc|pkl|weights\.json)"
+_OTHER_FILES = r".*\.(npz|npy|eqx|msgpack|gguf|onnx|keras|h5|hdf5|bpk|mpk|mpk\.gz|nc|pkl|pickle|pt2|weights\.json)"
 _STEP = r"checkpoint[-_](\d+(?:\.\d+)?(?:e[+-]?\d+)?)(\.(safetensors|bin|pt|pth|ckpt|npz|msgpack))?"
 _TEMPORARY = re.compile(r"^\.|^checkpoint.*[._-]tmp\b", re.IGNORECASE)
 _SHARD = r"(.*)-(\d{1,9})-of-(\d{1,9})(\.\w+)"
+_RANK = r"consolidated\.(\d\d)\.\w+"  # Meta's model-parallel parts.
 
 
 def weight_files(names: Sequence[str], folder: str) -> list[str]:
@@ -42,6 +43,12 @@ def latest_step(names: Sequence[str]) -> list[str]:
     return [max(steps, key=steps.__getitem__)] if steps else []
 
 
+def ranks(names: Sequence[str]) -> dict[str, str]:
+    """The files by rank, if they are all the parts of one model-parallel checkpoint."""
+    found = {match[1]: name for name in names if (match := re.fullmatch(_RANK, name, re.IGNORECASE))}
+    return found if len(names) > 1 and sorted(found) == [f"{rank:02}" for rank in range(len(names))] else {}
+
+
 def describe(names: Sequence[str]) -> str:
     shown = ", ".join(printable(name) for name in sorted(names, key=natural_key)[:10])
     return (
@@ -54,13 +61,13 @@ def _matching(pattern: str, names: Sequence[str]) -> list[str]:
 
 
 def _settle(candidates: list[str], folder: str) -> list[str]:
-    shards = [match for name in candidates if (match := re.fullmatch(_SHARD, name))]
+    shards = [match for name in candidates if (match := re.fullmatch(_SHARD, name, re.IGNORECASE))]
     if len(shards) == len(candidates) and len({(match[1], match[3], match[4]) for match in shards}) == 1:
         if len(shards) < int(shards[0][3]):
             raise NotFoundError(f"{folder} has only {len(shards)} of {int(shards[0][3])} shards. Fetch the rest.")
         return candidates
     if len(candidates) > 1 and _matching(_STEP, candidates) == candidates:
         return latest_step(candidates)
-    if len(candidates) > 1:
+    if len(candidates) > 1 and not ranks(candidates):
         raise FormatError(f"{folder} holds several checkpoints. {describe(candidates)}")
     return candidates

@@ -83,13 +83,15 @@ def _open_folder(request: Request, depth: int) -> Checkpoint:
     folder = request.location
     names = folder.names()
     chosen = folders.weight_files(names, str(folder))
+    if ranks := folders.ranks(chosen):
+        return shards.read_ranks(request, ranks)
     if not chosen:
         for reader in map(formats.module, formats.FOLDER_FORMATS):
             if reader.sniff_folder(names, folder):
                 return replace(reader.read_folder(request), origin=str(folder), folder=folder)
         chosen = folders.latest_step(names) or folders.other_files(names, str(folder))
     if len(chosen) > 1:
-        return shards.read_shards(replace(request, location=folder), chosen)
+        return shards.read_shards(request, chosen)
     if not chosen or depth > _MAX_FOLDER_DEPTH:
         raise FormatError(f"{folder} holds no checkpoint. {folders.describe(names)}")
     return _open_location(replace(request, location=folder.child(chosen[0])), depth + 1)

@@ -12,7 +12,7 @@ from weightport.tensors.checkpoint import Checkpoint
 
 _HEAD_BYTES = 4096
 
-_IMPOSTORS = {
+_NOT_CHECKPOINTS = {
     rb"\Z": "is empty. Download or save it again.",
     rb"version https://git-lfs": "is a Git LFS pointer, not the weights. Run `git lfs pull` in its repository.",
     rb"\s*<(!doctype|html|head|body|\?xml|!--)": "is an HTML page or an XML message, not a checkpoint. A download "
@@ -20,8 +20,7 @@ _IMPOSTORS = {
     rb"\0+\Z": "starts with nothing but zeros, as an unfinished download does. Download it again.",
     rb"\x1f\x8b|\x28\xb5\x2f\xfd|BZh|\xfd7zXZ|7z\xbc\xaf|(?s:.{257})ustar": "is a compressed file or an archive. "
     "Unpack it first.",
-    rb"PK\x03\x04": "is a zip file, but not from torch.save, NumPy or Keras. Unpack it; or, if torch.export made it, "
-    "save the program's state_dict instead.",
+    rb"PK\x03\x04": "is a zip file, but holds no weights from torch, NumPy or Keras. Unpack it first.",
     rb"(?s:.{1,8})\Z": "is truncated: it is too short to be a checkpoint. Download or copy it again.",
 }
 
@@ -40,14 +39,14 @@ def read_file(request: Request) -> Checkpoint:
 
 def _read(file: File, request: Request) -> Checkpoint:
     head = bytes(file.read(0, min(file.size, _HEAD_BYTES)))
-    for reader in map(formats.module, formats.FILE_FORMATS if head else ()):
-        if reader.sniff(head, file):
+    for reader in (formats.module(name) for name in formats.FILE_FORMATS if formats.starts_as(name, head)):
+        if not hasattr(reader, "sniff") or reader.sniff(head, file):
             return reader.read(file, request)
     if head.decode(json.detect_encoding(head), "replace").lstrip().startswith("{"):
         from weightport.sources.shards import read_index
 
         return read_index(request)
-    for pattern, what in _IMPOSTORS.items():
+    for pattern, what in _NOT_CHECKPOINTS.items():
         if re.match(pattern, head.removeprefix(b"\xef\xbb\xbf"), re.IGNORECASE):
             raise FormatError(f"{file.name} {what}")
     raise FormatError(

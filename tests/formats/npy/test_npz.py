@@ -145,3 +145,14 @@ def with_header(path, **header):
 def test_a_header_that_claims_too_much(tmp_path, descr, shape, message):
     with pytest.raises(wp.WeightportError, match=message):
         wp.open(with_header(tmp_path / "a.npz", descr=descr, shape=shape))
+
+
+@pytest.mark.parametrize(("convention", "members"), [("haiku", ["w", "license"]), ("mlx", ["w"])])
+def test_text_members_come_back_except_for_mlx(tmp_path, convention, members):
+    np.savez(tmp_path / "a.npz", w=np.ones(2), license="é")
+    wp.convert(tmp_path / "a.npz", tmp_path / "a.safetensors")
+    with wp.open(tmp_path / "a.safetensors") as checkpoint:
+        wp.save(checkpoint, tmp_path / "b.npz", metadata={"weightport.convention": convention})
+    with np.load(tmp_path / "b.npz") as file:
+        assert (list(file), file.get("license", "é")) == (members, "é")
+    assert wp.open(tmp_path / "b.npz").extras == {"license": "é"}

@@ -34,7 +34,7 @@ def test_plain_data_reads_as_python_reads_it_in_every_protocol(tmp_path_factory,
         assert wp.open(path).extras == {"value": value, "again": value}
 
 
-@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize("protocol", range(6))
 def test_a_bare_pickle_of_numpy_and_jax_arrays(tmp_path, protocol):
     a = np.arange(24).reshape(2, 3, 4)
     arrays = {
@@ -54,6 +54,14 @@ def test_a_bare_pickle_of_numpy_and_jax_arrays(tmp_path, protocol):
     for name, array in arrays.items():
         assert checkpoint[name].dtype.name == array.dtype.name
         np.testing.assert_array_equal(checkpoint[name].numpy(), np.asarray(array))
+
+
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
+@pytest.mark.parametrize("wrap", [list, tuple, lambda arrays: arrays[0], lambda arrays: {"w": arrays[0]}])
+def test_protocol_0_keeps_an_array_on_one_line_which_windows_ended_in_crlf(tmp_path, newline, wrap):
+    tree = wrap([np.arange(300_000, dtype=np.float32)])
+    (tmp_path / "a").write_bytes(pickle.dumps(tree, 0).replace(b"\n", newline))
+    assert wp.diff(tmp_path / "a", tree).ok
 
 
 def test_numpy_1_names_its_helpers_differently(tmp_path):

@@ -73,7 +73,9 @@ def test_ranks_with_an_index_each(tmp_path, sharded):
         wp.open(tmp_path)
 
 
-@pytest.mark.parametrize(("name", "message"), [("__0_2.distcp", "lacks '__0_2.distcp'"), (".metadata", "hidden files")])
+@pytest.mark.parametrize(
+    ("name", "message"), [("__0_2.distcp", "needs the file '__0_2.distcp'"), (".metadata", "hidden files")]
+)
 def test_a_missing_file_is_named(tmp_path, sharded, name, message):
     (tmp_path / name).unlink()
     with pytest.raises(wp.WeightportError, match=message):

@@ -5,6 +5,7 @@ import zlib
 from dataclasses import replace
 from tempfile import TemporaryFile
 
+from weightport import formats
 from weightport.core.errors import FormatError, StorageError
 from weightport.formats.burn import record
 from weightport.formats.request import Request
@@ -18,7 +19,7 @@ _MAX_RATIO, _ALWAYS_ALLOWED_BYTES = 20, 256 << 20
 
 def sniff(head: bytes, file: File) -> bool:
     try:
-        return head.startswith(b"\x1f\x8b") and record.sniff(zlib.decompressobj(31).decompress(head, 1024), file)
+        return formats.starts_as("burn.record", zlib.decompressobj(31).decompress(head, 1024))
     except zlib.error:
         return False
 

@@ -45,10 +45,6 @@ def _cbor() -> ModuleType:
     return require("cbor2", extra="burn", purpose="burn's .bpk format")
 
 
-def sniff(head: bytes, file: File) -> bool:
-    return head.startswith(_MAGIC)
-
-
 def read(file: File, request: Request) -> Checkpoint:
     _, version, length = _HEADER.unpack(file.read(0, _HEADER.size))
     if version > _VERSION:

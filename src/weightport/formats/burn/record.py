@@ -1,19 +1,22 @@
 """burn's named records (`.mpk`): a module's fields as a MessagePack tree, with nil for each constant."""
 
-import base64
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.msgpack import encode
+
 from weightport.core import trees
 from weightport.core.errors import FormatError
 from weightport.engine.layout import Layout
-from weightport.formats import msgpack
+from weightport.formats.binary import msgpack
 from weightport.formats.burn import parameters
 from weightport.formats.request import Request
 from weightport.storage.files import File
 from weightport.tensors.checkpoint import CONVENTION_KEY, Checkpoint
+from weightport.tensors.regions import Shape
 from weightport.tensors.skeleton import with_skeleton
+from weightport.tensors.strided import Stored
 from weightport.tensors.tensor import Tensor
 
 _RECORDER = re.compile(rb"burn_core::record::\w+::(\w+)Recorder")
@@ -28,12 +31,15 @@ _METADATA = {
     "settings": "FullPrecisionSettings",
 }
 _ID = re.compile(r"[0-9a-v]{13}")
+_ID_DIGITS = "0123456789abcdefghijklmnopqrstuv"
+_ID_DIGIT_PAIRS = [first + second for first in _ID_DIGITS for second in _ID_DIGITS]
+# What stands before and after the bytes of a parameter, as burn orders its fields.
+_ID_FIELD, _BYTES_FIELD = b"\x82\xa2id\xad", b"\xa5param\x83\xa5bytes"
+_BEFORE_BYTES = re.compile(rb"%b([0-9a-v]{13})%b(%b)" % (_ID_FIELD, _BYTES_FIELD, msgpack.BINARY_HEADER), re.DOTALL)
+_AFTER_BYTES = re.compile(rb"\xa5shape%b\xa5dtype(?:\xa2\w\w|\xa3\w{3}|\xa4\w{4})" % msgpack.SHAPE, re.DOTALL)
+_TENSOR_START = re.compile(rb"\x83\xa5bytes")
 _POSITION = re.compile(r"0|[1-9][0-9]{0,4}")
 _MAX_TENSOR_BYTES = (1 << 32) - 1
-
-
-def sniff(head: bytes, file: File) -> bool:
-    return _RECORDER.search(head[:160]) is not None
 
 
 def read(file: File, request: Request) -> Checkpoint:
@@ -62,11 +68,32 @@ class _RecordUnpacker(msgpack.Unpacker):
     def __init__(self, file: File) -> None:
         super().__init__(file)
         self.ids: dict[str, int] = {}
+        self._known: dict[tuple[int, bytes], Stored] = {}
+
+    def value(self, name: str, depth: int) -> Any:
+        """Models repeat a few shapes many times, so a parameter that is described like an earlier one is not parsed."""
+        start = self.position
+        before = self.match(_BEFORE_BYTES)
+        if before is None:
+            return super().value(name, depth)
+        size, short_name = int.from_bytes(before[2][1:], "big"), _tensor_name(name)
+        offset = self.skip(size, short_name)
+        after = self.match(_AFTER_BYTES)
+        if after and (twin := self._known.get((size, after[0]))) is not None:
+            self.count_tensor(_TENSOR_START)
+            self.ids[short_name] = _decode_id(before[1])
+            return Stored(self.file, offset, twin.shape, twin.type)
+        end = self.position
+        self.seek(start)
+        tensor = super().value(name, depth)
+        if after and type(tensor) is Stored and self.position == end:
+            self._known[size, after[0]] = tensor
+        return tensor
 
     def binary(self, length: int, name: str, depth: int) -> Any:
         if not name.endswith(".bytes"):
             return self.take(length)
-        return msgpack.Span(self.skip(length, f"tensor {_tensor_name(name.removesuffix('.bytes'))!r}"), length)
+        return msgpack.Span(self.skip(length, _tensor_name(name.removesuffix(".bytes").removesuffix(".param"))), length)
 
     def map(self, length: int, name: str, depth: int) -> Any:
         entries = super().map(length, name, depth)
@@ -74,12 +101,14 @@ class _RecordUnpacker(msgpack.Unpacker):
             case {"bytes": msgpack.Span(offset, size), "shape": list(shape), "dtype": code}:
                 if not all(type(size) is int for size in shape):
                     raise self.damaged(f"the shape of tensor {_tensor_name(name)!r} is malformed")
-                return parameters.tensor_at(self.file, _tensor_name(name), offset, size, tuple(shape), code)
+                self.count_tensor(_TENSOR_START)
+                owner = _tensor_name(name.removesuffix(".param"))
+                return parameters.tensor_at(self.file, owner, offset, size, tuple(shape), code)
             case {"bytes": msgpack.Span(offset, size)}:
                 return {**entries, "bytes": bytes(self.file.read(offset, size))}
             case {"id": str(id), "param": Tensor() as tensor}:
                 if _ID.fullmatch(id):
-                    self.ids[_tensor_name(name)] = int.from_bytes(base64.b32hexdecode(id.upper() + "==="), "little")
+                    self.ids[_tensor_name(name)] = _decode_id(id)
                 return tensor
             case {"id": str(), "param": {"value": _}}:
                 raise FormatError(
@@ -92,7 +121,19 @@ class _RecordUnpacker(msgpack.Unpacker):
 
 
 def _tensor_name(name: str) -> str:
-    return name.removesuffix(".param").partition(".")[2]
+    """A value's name without the record's own field, `item`."""
+    return name.partition(".")[2]
+
+
+def _decode_id(digits: str | bytes) -> int:
+    """An id is its little-endian bytes in base32hex, with one bit to spare. Python's base64 takes ten times as long."""
+    return int.from_bytes((int(digits, 32) >> 1).to_bytes(8, "big"), "little")
+
+
+def _encode_id(id: int) -> bytes:
+    bits = int.from_bytes(id.to_bytes(8, "little"), "big") << 1
+    pairs = [_ID_DIGIT_PAIRS[bits >> shift & 0x3FF] for shift in (50, 40, 30, 20, 10, 0)]
+    return (_ID_DIGITS[bits >> 60] + "".join(pairs)).encode()
 
 
 def layout(checkpoint: Checkpoint) -> Layout:
@@ -100,10 +141,9 @@ def layout(checkpoint: Checkpoint) -> Layout:
     fields = _fields(tree)
     metadata = dict(checkpoint.metadata) if fields == tree else with_skeleton(checkpoint)
     packer = _RecordPacker(parameters.pop_ids(metadata), metadata)
-    packer.raw(_NAMED)
-    packer.plain({**_METADATA, _OURS: metadata} if metadata else _METADATA, "item")
-    packer.node(fields, ())
-    packer.plain("_b", [])
+    packer.pending += _NAMED + encode({**_METADATA, _OURS: metadata} if metadata else _METADATA) + encode("item")
+    packer.node(fields, "")
+    packer.pending += encode("_b") + encode([])
     return packer.layout()
 
 
@@ -115,10 +155,12 @@ def _fields(tree: Any) -> Any:
 
 
 def _containers(node: Any) -> Any:
+    if isinstance(node, Tensor):
+        return node
     if isinstance(node, list | tuple):  # Only an empty one is still left as a leaf.
         return []
     if not isinstance(node, Mapping):
-        return node if isinstance(node, Tensor) or msgpack.is_plain(node) else None
+        return node if msgpack.is_plain(node) else None
     children = {key: _containers(child) for key, child in node.items()}
     if children and all(map(_POSITION.fullmatch, children)):
         # A gap is a module without parameters, whose record is nil.
@@ -140,31 +182,35 @@ class _RecordPacker(msgpack.Packer):
     def __init__(self, ids: Mapping[str, int], metadata: Mapping[str, str]) -> None:
         super().__init__()
         self._ids, self._metadata = ids, metadata
+        self._known: dict[tuple[Shape, str], tuple[bytes, bytes]] = {}
 
-    def node(self, node: Any, path: trees.TreePath) -> None:
+    def node(self, node: Any, prefix: str) -> None:
+        """`prefix` is the node's name, with a dot after it."""
         if isinstance(node, Tensor):
-            self._parameter(trees.name_of(path), node)
+            self._parameter(prefix[:-1], node)
         elif isinstance(node, dict):
-            self.raw(msgpack.header("map", len(node)))
+            self.pending += msgpack.header("map", len(node))
             for key, child in node.items():
-                self.plain(key)
-                self.node(child, (*path, key))
+                self.pending += encode(key)
+                self.node(child, f"{prefix}{key}.")
         elif isinstance(node, list):
-            self.raw(msgpack.header("array", len(node)))
+            self.pending += msgpack.header("array", len(node))
             for index, child in enumerate(node):
-                self.node(child, (*path, index))
+                self.node(child, f"{prefix}{index}.")
         else:
-            self.plain(node)
+            self.pending += encode(node)
 
     def _parameter(self, name: str, tensor: Tensor) -> None:
+        before, after = self._known.get((tensor.shape, tensor.type.name)) or self._describe(name, tensor)
+        self.pending += _ID_FIELD + _encode_id(self._ids.get(name, parameters.default_id(name))) + before
+        self.tensor(tensor, tensor.nbytes)
+        self.pending += after
+
+    def _describe(self, name: str, tensor: Tensor) -> tuple[bytes, bytes]:
+        """What stands between a parameter's id and its bytes, and what follows them."""
         code = parameters.dtype_code(name, tensor, self._metadata)
         if tensor.nbytes > _MAX_TENSOR_BYTES:
             raise FormatError(f"A tensor in an .mpk file has under 4 GiB, but {name!r} is larger. Write .bpk instead.")
-        id = self._ids.get(name, parameters.default_id(name))
-        self.raw(msgpack.header("map", 2))
-        self.plain("id", base64.b32hexencode(id.to_bytes(8, "little")).decode().rstrip("=").lower(), "param")
-        self.raw(msgpack.header("map", 3))
-        self.plain("bytes")
-        self.raw(msgpack.header("binary", tensor.nbytes))
-        self.tensor(tensor)
-        self.plain("shape", tensor.shape, "dtype", code)
+        before = _BYTES_FIELD + msgpack.header("binary", tensor.nbytes)
+        after = b"".join(map(encode, ("shape", tensor.shape, "dtype", code)))
+        return self._known.setdefault((tensor.shape, tensor.type.name), (before, after))

@@ -1,5 +1,6 @@
 """What an HDF5 file holds. h5py finds the datasets; those that lie plainly in the file are then read without it."""
 
+import itertools
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -22,7 +23,6 @@ from weightport.tensors.extras import Opaque
 from weightport.tensors.strided import check_shape, stored
 from weightport.tensors.tensor import Tensor
 
-MAGIC = b"\x89HDF\r\n\x1a\n"
 _MAX_TEXTS = 10_000  # A dataset of more strings than this is listed, not read.
 
 
@@ -36,9 +36,10 @@ class Contents:
         self.datasets: dict[str, Any] = {}
         self.attributes: dict[str, dict[str, str]] = {}
         self.groups: list[str] = []
+        stream = CheckedStream(file)
         with self._explained("it"):
             # Through a file object, so that the library can reach no path.
-            self._root = self._h5py.File(CheckedStream(file), "r")
+            self._root = self._h5py.File(stream, "r")
         # Left to the library's own exit handler, the file object would be called after Python has ended.
         self.close = weakref.finalize(self, self._root.close)
         try:
@@ -46,6 +47,7 @@ class Contents:
         except BaseException:
             self.close()
             raise
+        stream.is_checking = False
         if not self._needs_library:
             self.close()
 
@@ -60,37 +62,43 @@ class Contents:
             raise FormatError(f"{self._file.name} is {state}: HDF5 cannot read {what}: {error}.") from error
 
     def _walk(self) -> None:
-        h5py = self._h5py
+        """Level by level, so that too many objects are counted before they are opened."""
         with self._explained("its tree"):
-            self._read_attributes("", self._root.id)
-            links = self._links()
-        for link, kind in links:
-            path = link.decode(errors="backslashreplace")
+            root = self._h5py.h5o.open(self._root.id, b"/")
+            self._read_attributes("", root)
+            level, seen, count = {"": root}, {self._h5py.h5o.get_info(root).addr}, 0
+            for depth in itertools.count(1):
+                count += sum(map(len, level.values()))
+                check_limit(count, MAX_TENSORS, "HDF5 objects", self._file.name)
+                check_limit(depth, MAX_DEPTH + 1, "levels of nesting", self._file.name)
+                level = dict(inner for pair in level.items() for inner in self._read_group(*pair, seen))
+                if not level:
+                    break
+        self.datasets = dict(sorted(self.datasets.items(), key=lambda item: item[0].split("/")))
+
+    def _read_group(self, prefix: str, group: Any, seen: set[int]) -> Iterator[tuple[str, Any]]:
+        """Read a group's datasets, and give the groups in it whose addresses were not `seen` before."""
+        h5py, links = self._h5py, list[tuple[bytes, int, int]]()
+        group.links.iterate(lambda link, info: links.append((link, info.type, info.u)), info=True)
+        for link, kind, address in links:
+            path = prefix + link.decode(errors="backslashreplace")
             if kind == h5py.h5l.TYPE_SOFT:
                 self.datasets[path] = Opaque("HDF5 soft link")
                 continue
-            if kind != h5py.h5l.TYPE_HARD:
+            if kind != h5py.h5l.TYPE_HARD or b"/" in link:
                 raise self._outside(path, "a link to another file")
             with self._explained(repr(path)):
-                node = h5py.h5o.open(self._root.id, link)
+                node = h5py.h5o.open(group, link)
                 self._read_attributes(path, node)
                 if isinstance(node, h5py.h5d.DatasetID):
                     self.datasets[path] = self._dataset(path, node)
-                else:
-                    self.groups.append(path)
-
-    def _links(self) -> list[tuple[bytes, int]]:
-        """Every link below the root. The library visits each group once, and follows only hard links."""
-        links: list[tuple[bytes, int]] = []
-
-        def visit(link: bytes, info: Any) -> bool | None:
-            links.append((link, info.type))
-            return len(links) > MAX_TENSORS or link.count(b"/") >= MAX_DEPTH or None
-
-        if self._root.id.links.visit(visit, info=True):
-            check_limit(len(links), MAX_TENSORS, "HDF5 objects", self._file.name)
-            check_limit(MAX_DEPTH + 1, MAX_DEPTH, "levels of nesting", self._file.name)
-        return links
+                    continue
+            if isinstance(node, h5py.h5g.GroupID) and address in seen:
+                self.datasets[path] = Opaque("second HDF5 link to a group")
+            elif isinstance(node, h5py.h5g.GroupID):
+                seen.add(address)
+                self.groups.append(path)
+                yield f"{path}/", node
 
     def _read_attributes(self, path: str, node: Any) -> None:
         if not self._h5py.h5a.get_num_attrs(node):

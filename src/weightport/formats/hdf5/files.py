@@ -6,7 +6,7 @@ from typing import Any
 
 from weightport.core import trees
 from weightport.core.errors import FormatError
-from weightport.formats.hdf5.contents import MAGIC, Contents
+from weightport.formats.hdf5.contents import Contents
 from weightport.formats.request import Request
 from weightport.storage.files import File
 from weightport.tensors.checkpoint import CONVENTION_KEY, Checkpoint
@@ -16,11 +16,6 @@ _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 _RENAMED_VARIABLE = "_nc4_non_coord_"  # Before a variable that has a dimension's name but is not its coordinate.
 _NETCDF_MARKS = {"_NCProperties", "_nc3_strict", "_Netcdf4Dimid", "_Netcdf4Coordinates"}
 _BOOKKEEPING = {*_NETCDF_MARKS, "CLASS", "NAME", "dtype"}
-
-
-def sniff(head: bytes, file: File) -> bool:
-    # A block of the writer's own may come first.
-    return any(head.startswith(MAGIC, offset) for offset in (0, 512, 1024, 2048))
 
 
 def read(file: File, request: Request) -> Checkpoint:

@@ -4,7 +4,7 @@ from weightport.formats.hdf5.contents import Contents
 from weightport.formats.hdf5.files import keras_checkpoint
 from weightport.formats.request import Request
 from weightport.formats.zip.archive import Archive
-from weightport.formats.zip.directory import member_names
+from weightport.formats.zip.directory import read_directory
 from weightport.storage.checksums import Crc32Checksum
 from weightport.storage.files import File, Window
 from weightport.tensors.checkpoint import Checkpoint
@@ -14,7 +14,7 @@ _DESCRIPTIONS = {"config.json": "model_config", "metadata.json": "keras_metadata
 
 
 def sniff(head: bytes, file: File) -> bool:
-    return _WEIGHTS in (member_names(head, file) or ())
+    return _WEIGHTS in read_directory(file).members
 
 
 def read(file: File, request: Request) -> Checkpoint:

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import msgspec
 
-from weightport.core.errors import FormatError, NotFoundError
+from weightport.core.errors import FormatError
+from weightport.formats.common import open_named
 from weightport.formats.hdf5.contents import Contents
 from weightport.formats.hdf5.files import keras_checkpoint
 from weightport.formats.request import Request
@@ -18,11 +19,6 @@ class _Index(msgspec.Struct):
     """The files that hold each group's variables."""
 
 
-def sniff(head: bytes, file: File) -> bool:
-    is_json = head.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
-    return is_json and b'"weight_map"' in head and b'.weights.h5"' in head
-
-
 def read(file: File, request: Request) -> Checkpoint:
     try:
         index = msgspec.convert(request.location.read_json(), _Index)
@@ -32,14 +28,7 @@ def read(file: File, request: Request) -> Checkpoint:
     with ExitStack() as opened:
         parts = {}
         for name in dict.fromkeys(name for names in homes.values() for name in names):
-            location = request.location.parent / name
-            if not location.is_file():
-                raise NotFoundError(
-                    f"{file.name} names the shard {name!r}, missing from its folder. Fetch every shard."
-                )
-            shard = location.open()
-            opened.callback(shard.close)
-            parts[name] = Contents(shard)
+            parts[name] = Contents(open_named(request.location.parent, file.name, opened, name))
             opened.callback(parts[name].close)
         groups = {group for part in parts.values() for group in part.groups}
         if absent := [group for group in homes if group.strip("/") not in groups]:

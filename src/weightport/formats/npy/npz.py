@@ -1,8 +1,13 @@
 """npz: a zip file of npy records. Text becomes extras. Objects are pickles, which may hold more arrays."""
 
+import io
+import json
 import re
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from weightport.core.errors import FormatError
 from weightport.engine.layout import Layout
@@ -11,22 +16,23 @@ from weightport.formats.npy.records import MAGIC, TextBudget, encode_header, rea
 from weightport.formats.pickles.plain import read_pickle
 from weightport.formats.request import Request
 from weightport.formats.zip.archive import Archive
-from weightport.formats.zip.directory import Member, member_names
+from weightport.formats.zip.directory import Member, read_directory
 from weightport.formats.zip.metadata import read_metadata
 from weightport.formats.zip.writing import NewMember, zip_layout
 from weightport.storage.files import File, MemoryFile
-from weightport.tensors.checkpoint import Checkpoint
+from weightport.tensors.checkpoint import CONVENTION_KEY, Checkpoint
 from weightport.tensors.extras import Extras, Opaque
 from weightport.tensors.skeleton import with_skeleton
 from weightport.tensors.tensor import Tensor
 
 _SUFFIX = ".npy"
+_TEXTS_KEY = "weightport.npz_texts"  # In the metadata: the extras that were members, and go back to being so.
 _FINDER_LITTER = re.compile(r"__MACOSX/(.*/)?\._")
 
 
 def sniff(head: bytes, file: File) -> bool:
-    names = member_names(head, file)
-    return names is not None and (not names or any(name.endswith(_SUFFIX) for name in names))
+    names = read_directory(file).members
+    return not names or any(name.endswith(_SUFFIX) for name in names)
 
 
 def read(file: File, request: Request) -> Checkpoint:
@@ -43,7 +49,9 @@ def read(file: File, request: Request) -> Checkpoint:
             if key in tensors or key in others:
                 raise FormatError(f"{file.name} has two members for the name {key!r}. Remove one.")
             (tensors if isinstance(leaf, Tensor) else others)[key] = leaf
-    return Checkpoint(tensors, "npz", read_metadata(archive), Extras(others), origin=file.name)
+    texts = [name for name, value in others.items() if name + _SUFFIX in archive.members and type(value) is str]
+    metadata = read_metadata(archive, {_TEXTS_KEY: json.dumps(texts)} if texts else {})
+    return Checkpoint(tensors, "npz", metadata, Extras(others), origin=file.name)
 
 
 def _leaves(name: str, value: Any) -> list[tuple[str, Any]]:
@@ -81,4 +89,15 @@ def layout(checkpoint: Checkpoint) -> Layout:
         if tensor.type.kind == "packed":
             raise cannot_hold("npz", name, tensor)
         members.append(NewMember(name + _SUFFIX, encode_header(tensor.shape, tensor.type.name), tensor))
-    return zip_layout(members, with_skeleton(checkpoint))
+    return zip_layout([*members, *_text_members(checkpoint)], with_skeleton(checkpoint))
+
+
+def _text_members(checkpoint: Checkpoint) -> Iterator[NewMember]:
+    """Strings that an npz file once had as members, for the loaders that expect it. MLX refuses a file with any."""
+    if checkpoint.metadata.get(CONVENTION_KEY) == "mlx":
+        return
+    listed = checkpoint.metadata.get(_TEXTS_KEY, "")
+    for name, value in checkpoint.extras.items():
+        if json.dumps(name) in listed and type(value) is str:
+            np.save(record := io.BytesIO(), value)
+            yield NewMember(name + _SUFFIX, record.getvalue())

@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 
 from weightport.core.errors import FormatError
 from weightport.formats.orbax.ocdbt import zstandard
-from weightport.formats.streams import Fill, Rewindable
+from weightport.formats.orbax.streams import Fill, Rewindable
 from weightport.storage.files import File
 from weightport.tensors.regions import Shape
 from weightport.tensors.strided import Stored

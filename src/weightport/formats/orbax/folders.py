@@ -1,15 +1,17 @@
 """An Orbax folder is one tree, a step of named items, or a manager's numbered steps."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from weightport import formats
 from weightport.core.errors import FormatError
 from weightport.formats import flax
-from weightport.formats.orbax import ocdbt
-from weightport.formats.orbax.trees import AGGREGATE, METADATA, read_tree
+from weightport.formats.orbax import ocdbt, trees
+from weightport.formats.orbax.trees import AGGREGATE, METADATA
 from weightport.formats.request import Request
 from weightport.storage.locations import Location
 from weightport.tensors.checkpoint import Checkpoint
@@ -21,6 +23,8 @@ _MAX_ITEM_DEPTH = 3
 _TREE_HANDLER = re.compile(r"\.(PyTree|Standard)\w*Handler$")
 _JSON_ITEM_FILES = ("metadata", "metrics", "data.json")
 _STEP = re.compile(r"(.+_)?([0-9]{1,18})")
+
+_TreeReader = Callable[[Location], Any]
 
 
 def sniff_folder(names: Sequence[str], folder: Location) -> bool:
@@ -38,7 +42,8 @@ def read_folder(request: Request) -> Checkpoint:
     elif not _is_finished(folder):
         raise FormatError(f"{folder} is an Orbax save that did not finish. Open an earlier step.")
     with ExitStack() as opened:
-        checkpoint = Checkpoint.from_tree(_read_step(folder, opened), str(folder), format="orbax")
+        tree = _read_step(folder, partial(trees.read_tree, opened=opened, verify=request.verify))
+        checkpoint = Checkpoint.from_tree(tree, str(folder), format="orbax")
         return replace(checkpoint, metadata=flax.implied_metadata(checkpoint), closers=(opened.pop_all().close,))
 
 
@@ -69,7 +74,7 @@ def _is_tree(folder: Location) -> bool:
         return False
     # TensorFlow has a text file of this name.
     with closing(folder.child(AGGREGATE).open()) as file:
-        return flax.sniff(bytes(file.read(0, min(file.size, 16))), file)
+        return formats.starts_as("flax", bytes(file.read(0, min(file.size, 16))))
 
 
 def _items(folder: Location) -> dict[str, Location]:
@@ -96,28 +101,28 @@ def _latest_finished(manager: Location, steps: Sequence[str]) -> Location:
     raise FormatError(f"{manager} holds only Orbax saves that did not finish.")
 
 
-def _read_step(step: Location, opened: ExitStack) -> Any:
+def _read_step(step: Location, read_tree: _TreeReader) -> Any:
     if _is_tree(step):
-        return read_tree(step, opened)
+        return read_tree(step)
     handlers = _step_record(step).get("item_handlers")
     for name, handler in handlers.items() if isinstance(handlers, dict) else ():
         if _TREE_HANDLER.search(str(handler)) and not _is_tree(step / name):
             raise FormatError(f"{step} lacks its item {name!r}. Copy it again, or open one of its other items.")
     # Only in what is surely one save do the folders further down belong to it.
-    items = _read_items(step, opened, _MAX_ITEM_DEPTH if handlers else 1)
+    items = _read_items(step, read_tree, _MAX_ITEM_DEPTH if handlers else 1)
     if not items:
         raise FormatError(f"{step} is an Orbax checkpoint that holds no item. Copy the whole folder again.")
     return items[_UNNAMED_ITEM] if items.keys() - {_METRICS_ITEM} == {_UNNAMED_ITEM} else items
 
 
-def _read_items(folder: Location, opened: ExitStack, depth: int) -> dict[str, Any]:
+def _read_items(folder: Location, read_tree: _TreeReader, depth: int) -> dict[str, Any]:
     """Each item is a tree, a JSON document, or more items."""
     items = {}
     for name, item in _items(folder).items():
         if _is_tree(item):
-            items[name] = read_tree(item, opened)
+            items[name] = read_tree(item)
         elif documents := [item.child(file) for file in _JSON_ITEM_FILES if item.child(file).is_file()]:
             items[name] = documents[0].read_json()
-        elif depth > 1 and (inner := _read_items(item, opened, depth - 1)):
+        elif depth > 1 and (inner := _read_items(item, read_tree, depth - 1)):
             items[name] = inner
     return items

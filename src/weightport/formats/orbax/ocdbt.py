@@ -8,8 +8,8 @@ from types import ModuleType
 from weightport.core.errors import ChecksumError, FormatError
 from weightport.core.limits import MAX_HEADER_BYTES, MAX_TENSORS, check_limit
 from weightport.core.optional import require
-from weightport.formats.crc32c import crc32c
-from weightport.formats.cursor import Cursor
+from weightport.formats.binary.crc32c import crc32c
+from weightport.formats.binary.cursor import Cursor
 from weightport.formats.orbax.stores import Place, Store, Value
 from weightport.storage.files import File, MemoryFile
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from weightport.core.errors import NotFoundError
+from weightport.formats.common import named_file
 from weightport.storage.files import File, MemoryFile, Window
 from weightport.storage.locations import Location
 
@@ -51,6 +51,4 @@ class Store:
         self._open_file.cache_clear()
 
     def _open_listed(self, path: str) -> File:
-        if not (self.folder / path).is_file():
-            raise NotFoundError(f"{self.folder} lacks its file {path!r}. Copy the whole folder again.")
-        return (self.folder / path).open()
+        return named_file(self.folder, path, "The Orbax checkpoint").open()

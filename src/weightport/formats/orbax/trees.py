@@ -44,13 +44,13 @@ class _Metadata(msgspec.Struct):
     store_array_data_equal_to_fill_value: bool = False
 
 
-def read_tree(folder: Location, opened: ExitStack) -> Any:
+def read_tree(folder: Location, opened: ExitStack, verify: bool) -> Any:
     """The tree in `folder`, with lazy tensors for arrays. What must be closed is left in `opened`."""
-    return _Tree(folder, opened).read()
+    return _Tree(folder, opened, verify).read()
 
 
 class _Tree:
-    def __init__(self, folder: Location, opened: ExitStack) -> None:
+    def __init__(self, folder: Location, opened: ExitStack, verify: bool) -> None:
         self._folder, self._opened = folder, opened
         self._metadata = self._json(METADATA, _Metadata) if folder.child(METADATA).is_file() else None
         store = Store(folder)
@@ -58,7 +58,8 @@ class _Tree:
         opened.callback(release_streams)
         if (self._metadata and self._metadata.use_ocdbt) or ocdbt.MANIFEST in store:
             store.index = ocdbt.read_index(store)
-        self._arrays = Arrays(store, bool(self._metadata and self._metadata.store_array_data_equal_to_fill_value))
+        stores_zeros = bool(self._metadata and self._metadata.store_array_data_equal_to_fill_value)
+        self._arrays = Arrays(store, stores_zeros, verify)
 
     def read(self) -> Any:
         if self._metadata is None:

@@ -14,7 +14,7 @@ import numpy as np
 from weightport.core.dtypes import DTYPES, DType
 from weightport.core.errors import ChecksumError, FormatError, WeightportError
 from weightport.core.limits import MAX_TENSORS, check_limit
-from weightport.formats.crc32c import crc32c
+from weightport.formats.binary.crc32c import crc32c
 from weightport.formats.orbax.chunks import Chunk, ChunkFile
 from weightport.formats.orbax.stores import Store
 from weightport.storage.files import File, Window
@@ -42,16 +42,27 @@ class _Array:
 
 
 class Arrays:
-    """The arrays of a store. `complete` says that the writer stored every chunk, even those of only zeros."""
+    """The arrays of a store.
 
-    def __init__(self, store: Store, complete: bool) -> None:
-        self._store, self._complete = store, complete
+    `stores_zeros` says that the writer stored every chunk. An older Orbax left out those of only zeros, which makes
+    them look like lost ones. So unless `verify` is off, only a checksummed index may say that a chunk is zeros.
+    """
+
+    def __init__(self, store: Store, stores_zeros: bool, verify: bool) -> None:
+        self._store, self._stores_zeros, self._verify = store, stores_zeros, verify
 
     def tensor(self, name: str) -> Tensor:
         array = self._describe(name)
-        if not prod(array.shape):
+        if not prod(array.shape) or self._was_saved_as_zeros(name, array):
             return zeros(array.shape, array.type)
         return _tiled(array.shape, array.cell, partial(self._cell, name, array))
+
+    def _was_saved_as_zeros(self, name: str, array: _Array) -> bool:
+        """No copy can drop keys from an OCDBT index. A host's share that never reached it would be only a part."""
+        if self._stores_zeros or not array.may_omit_zeros or self._store.index is None:
+            return False
+        cells = product(*map(range, _grid(array.shape, array.cell)))
+        return not any(f"{name}/{array.key(position)}" in self._store for position in cells)
 
     def _describe(self, name: str) -> _Array:
         where = self._store.folder
@@ -66,7 +77,8 @@ class Arrays:
                 if len(shape) != len(array.shape) or not all(type(size) is int for size in shape):
                     raise ValueError(f"the shape {shape}")
                 check_shape(shape, str(where), name)
-            check_limit(prod(_grid(array.shape, array.chunk or array.cell)), MAX_TENSORS, "chunks", file.name)
+            for tile in (array.cell, array.chunk or array.cell):
+                check_limit(prod(_grid(array.shape, tile)), MAX_TENSORS, "chunks", file.name)
         except WeightportError:
             raise
         except (ValueError, TypeError, LookupError, AttributeError, ZeroDivisionError, RecursionError) as error:
@@ -76,7 +88,7 @@ class Arrays:
     def _cell(self, name: str, array: _Array, position: Shape) -> Tensor:
         key = f"{name}/{array.key(position)}"
         if key not in self._store:
-            return self._absent(key, array, array.cell)
+            return self._absent(key, array, array.cell, is_listed_as_empty=False)
         if array.chunk is None:
             return self._chunk(key, array, array.cell, self._store.opener(key))
         places = self._shard_index(key, _grid(array.cell, array.chunk))
@@ -94,7 +106,7 @@ class Arrays:
     def _shard_chunk(self, key: str, array: _Array, offset: int, size: int) -> Tensor:
         shape = array.chunk or ()
         if offset == _ABSENT:
-            return self._absent(key, array, shape)
+            return self._absent(key, array, shape, is_listed_as_empty=True)
         return self._chunk(key, array, shape, partial(_open_part, self._store.opener(key), offset, size))
 
     def _chunk(self, key: str, array: _Array, shape: Shape, open_stored: Callable[[], File]) -> Tensor:
@@ -102,12 +114,16 @@ class Arrays:
         file = ChunkFile(open_stored, size, f"{self._store.folder} ({key})", array.is_compressed)
         return Chunk(file, 0, shape, array.type, big_endian=array.big_endian)
 
-    def _absent(self, key: str, array: _Array, shape: Shape) -> Tensor:
-        if array.may_omit_zeros and not self._complete:
-            return zeros(shape, array.type)
-        raise FormatError(
-            f"{self._store.folder} lacks the chunk {key!r}. The save did not finish, or the copy is incomplete."
-        )
+    def _absent(self, key: str, array: _Array, shape: Shape, is_listed_as_empty: bool) -> Tensor:
+        message = f"{self._store.folder} lacks the chunk {key!r}. The save did not finish, or the copy is incomplete."
+        if self._stores_zeros or not array.may_omit_zeros:
+            raise FormatError(message)
+        if self._verify and not is_listed_as_empty:
+            raise FormatError(
+                f"{message} The old Orbax that saved it also left out chunks of only zeros: if the folder is whole, "
+                "verify=False (--no-verify) reads them as zeros."
+            )
+        return zeros(shape, array.type)
 
 
 def _open_part(open_shard: Callable[[], File], offset: int, size: int) -> File:

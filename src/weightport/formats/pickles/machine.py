@@ -6,6 +6,7 @@ its memo, and a deeply nested key crashes the process.
 
 import codecs
 import pickle
+import re
 import struct
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +15,7 @@ from typing import Any, BinaryIO
 
 from weightport.core.errors import FormatError, WeightportError
 from weightport.core.limits import MAX_TENSORS, check_limit
+from weightport.formats.binary.cursor import SAMPLE_TENSORS, count_ahead
 from weightport.formats.pickles.graph import DICT, MALFORMED, ORDERED_DICT, PERSISTENT, SET, Global, Node, Pickled
 
 # A tensor takes about 30 steps and 8 containers, so each one met raises the allowance by more than that.
@@ -21,11 +23,12 @@ _MAX_CONTAINERS, _CONTAINERS_A_TENSOR = 500_000, 20
 _MAX_STEPS, _STEPS_A_TENSOR = 5_000_000, 100
 _MAX_STACK = 1_000_000
 _MAX_MARKS = 10_000
-_MAX_LINE_BYTES = 1 << 20
 _MAX_INTEGER_BYTES = 1024  # Python refuses to print one of twice that length.
 _STEPS_BETWEEN_CHECKS = 10_000
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _TENSOR_KINDS = ("._reconstruct", "._frombuffer", "multiarray.scalar", "._load_from_bytes", "._StorageInfo")
+# The last instructions of a torch storage, then of a NumPy array in protocols 4, 2 or 3, and 5.
+_TENSOR_END = re.compile(rb"t(?:(?:r....|\x94)Q|(?<=\x94t)\x94b|(?<=r....t)r....b|(?<=h.t)\x94R)", re.DOTALL)
 
 
 def unpickle(stream: BinaryIO, size: int, where: str) -> Pickled:
@@ -54,6 +57,8 @@ class _Machine:
         self._memo: list[Any] = []
         self._persistent: list[Node] = []
         self._containers = self._tensors = 0
+        self._has_counted_ahead = False
+        self._line_end = b""
 
     def run(self) -> Pickled:
         read, operations = self._read, self._value_operations() | self._structure_operations()
@@ -69,6 +74,9 @@ class _Machine:
 
     def _check_limits(self, steps: int) -> None:
         tensors, where = self._tensors, self._where
+        if tensors >= SAMPLE_TENSORS and not self._has_counted_ahead:
+            self._has_counted_ahead = True
+            count_ahead(self._stream, self._size, _TENSOR_END, where)
         check_limit(tensors, MAX_TENSORS, "tensors", where)
         check_limit(len(self._marks), _MAX_MARKS, "levels of nesting", where)
         check_limit(len(self._stack), _MAX_STACK, "unfinished values in a pickle", where)
@@ -158,10 +166,12 @@ class _Machine:
         return self._read(length)
 
     def _line(self) -> bytes:
-        line = self._stream.readline(_MAX_LINE_BYTES)
-        if not line.endswith(b"\n"):
+        line = self._stream.readline()
+        # Python 2 on Windows wrote protocol 0 in text mode. A pickle's first line is never the user's text.
+        self._line_end = self._line_end or (b"\r\n" if line.endswith(b"\r\n") else b"\n")
+        if not line.endswith(self._line_end):
             raise ValueError("a line has no end")
-        return line[:-1]
+        return line.removesuffix(self._line_end)
 
     def _integer(self, data: bytes) -> int:
         check_limit(len(data), _MAX_INTEGER_BYTES, "bytes in an integer", self._where)

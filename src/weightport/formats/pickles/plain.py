@@ -11,12 +11,6 @@ from weightport.formats.request import Request
 from weightport.storage.files import File, MemoryFile
 from weightport.tensors.checkpoint import Checkpoint
 
-_OPENINGS = (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5")
-
-
-def sniff(head: bytes, file: File) -> bool:
-    return head.startswith(_OPENINGS)
-
 
 def read(file: File, request: Request) -> Checkpoint:
     checkpoint = read_pickle(file)

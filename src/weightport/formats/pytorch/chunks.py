@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from weightport import formats
 from weightport.core.dtypes import DType
 from weightport.core.errors import FormatError
 from weightport.formats import safetensors
@@ -30,7 +31,7 @@ class RankFile:
         head = bytes(file.read(offset, min(16, file.size - offset)))
         if head.startswith(LOCAL_SIGNATURE):
             return torch_zip.read(Window(file, offset, length, where), self._request).tree(lazy=True)
-        if not safetensors.sniff(head, file):
+        if not formats.starts_as("safetensors", head):
             raise FormatError(f"{where} is damaged: it is not what the index says. Get a fresh copy.")
         if offset not in self._safetensors:
             rest = Window(file, offset, file.size - offset, file.name)

@@ -10,9 +10,10 @@ from typing import Annotated, Any
 import msgspec
 
 from weightport.core import trees
-from weightport.core.errors import FormatError, NotFoundError
+from weightport.core.errors import FormatError
 from weightport.core.limits import MAX_DEPTH, MAX_RANK
 from weightport.core.names import natural_key
+from weightport.formats.common import open_named
 from weightport.formats.mosaic import mosaic
 from weightport.formats.pickles.graph import Node
 from weightport.formats.pickles.machine import unpickle
@@ -80,12 +81,8 @@ def read_folder(request: Request) -> Checkpoint:
     folder = request.location
     index = _read_indexes(folder)
     with ExitStack() as opened:
-        files = {}
-        for path in dict.fromkeys(span.relative_path for span in index.storage_data.values()):
-            if not (folder / path).is_file():
-                raise NotFoundError(f"{folder} lacks {path!r}, which its index names. Fetch every rank's files.")
-            files[path] = RankFile((folder / path).open(), request)
-            opened.callback(files[path].file.close)
+        paths = dict.fromkeys(span.relative_path for span in index.storage_data.values())
+        files = {path: RankFile(open_named(folder, "The index", opened, path), request) for path in paths}
         spans = {key: _opener(files[span.relative_path], span, key[0]) for key, span in index.storage_data.items()}
         values = {name: _value(name, entry, spans, str(folder)) for name, entry in index.state_dict_metadata.items()}
         tree = _nest(values, index.planner_data or {})

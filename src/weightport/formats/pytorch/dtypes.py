@@ -1,6 +1,6 @@
 """torch's names for element types."""
 
-from weightport.core.dtypes import DTYPES, DType
+from weightport.core.dtypes import DTYPES, PACKED_FLOAT4
 
 UNTYPED_STORAGE = "torch.storage.UntypedStorage"
 # The older types each have a storage class. The rest lie in untyped storages, and their tensors name a dtype.
@@ -21,11 +21,10 @@ STORAGE_TYPES = {
         "ComplexDouble": "complex128",
     }.items()
 }
-FLOAT4 = DType("F4", "packed", itemsize=1, block=2)  # As safetensors calls it.
 
 _NEWER = "uint16 uint32 uint64 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu"
 TORCH_TYPES = {
     **{f"torch.{type}": type for type in STORAGE_TYPES.values()},
     **{f"torch.{name}": DTYPES[name] for name in _NEWER.split()},
-    "torch.float4_e2m1fn_x2": FLOAT4,
+    "torch.float4_e2m1fn_x2": PACKED_FLOAT4,
 }

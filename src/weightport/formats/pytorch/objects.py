@@ -9,7 +9,14 @@ from weightport.formats.pickles.graph import PERSISTENT, Node, Pickled, members
 from weightport.formats.pickles.standard import STANDARD_READERS, first_argument
 from weightport.formats.pickles.trees import Reader, Unfolder
 from weightport.formats.pytorch.dtypes import TORCH_TYPES
-from weightport.formats.pytorch.storages import Storage, Storages, parse_reference, unsupported, window, with_flags
+from weightport.formats.pytorch.storages import (
+    Storage,
+    Storages,
+    parse_reference,
+    strided_tensor,
+    unsupported,
+    with_flags,
+)
 from weightport.tensors.extras import Opaque
 from weightport.tensors.tensor import Tensor
 
@@ -75,13 +82,13 @@ def _tensor(unfolder: TorchUnfolder, node: Node, name: str) -> Tensor:
         if dtype not in TORCH_TYPES:
             raise unsupported(unfolder.where, f"tensor {name!r}", dtype)
         element = TORCH_TYPES[dtype]
-    tensor = window(storage, name, offset, shape, strides, element)
+    tensor = strided_tensor(storage, name, offset, shape, strides, element)
     return with_flags(tensor, unfolder.fields(more[2])) if len(more) > 2 else tensor
 
 
 def _bare_storage(unfolder: TorchUnfolder, node: Node, name: str) -> Tensor:
     storage, element = unfolder.storage(node, name)
-    return window(storage, name, 0, (storage.size // element.itemsize,), (1,), element)
+    return strided_tensor(storage, name, 0, (storage.size // element.itemsize,), (1,), element)
 
 
 def _subclass(unfolder: Unfolder, node: Node, name: str) -> Any:

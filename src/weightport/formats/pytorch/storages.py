@@ -86,7 +86,7 @@ def unsupported(where: str, tensor: str, kind: str) -> FormatError:
     return FormatError(f"{where}: {tensor} is {kind}, which weightport cannot read. In torch, save its {fix} instead.")
 
 
-def window(storage: Storage, name: str, offset: Any, shape: Any, strides: Any, type: DType) -> Tensor:
+def strided_tensor(storage: Storage, name: str, offset: Any, shape: Any, strides: Any, type: DType) -> Tensor:
     """A tensor in a storage, as a pickle describes it: `offset` and `strides` count elements."""
     where, first = storage.file.name, index(offset) * type.itemsize
     if not _are_sizes(shape, strides):

@@ -14,7 +14,7 @@ from weightport.formats.pytorch.objects import Scripted, TorchUnfolder
 from weightport.formats.pytorch.storages import Storage, refuse_quantized
 from weightport.formats.request import Request
 from weightport.formats.zip.archive import Archive
-from weightport.formats.zip.directory import member_names
+from weightport.formats.zip.directory import read_directory
 from weightport.formats.zip.metadata import read_metadata
 from weightport.storage.files import File
 from weightport.tensors.checkpoint import Checkpoint
@@ -26,7 +26,7 @@ _CLASS = re.compile(
 
 
 def sniff(head: bytes, file: File) -> bool:
-    return any(map(_is_pickle, member_names(head, file) or ()))
+    return any(map(_is_pickle, read_directory(file).members))
 
 
 def _is_pickle(member_name: str) -> bool:

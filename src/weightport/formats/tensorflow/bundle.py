@@ -6,13 +6,13 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 
 from weightport.core.dtypes import DTYPES
-from weightport.core.errors import FormatError, NotFoundError
-from weightport.formats import protobuf
-from weightport.formats.common import check_size
-from weightport.formats.crc32c import Crc32cChecksum
-from weightport.formats.cursor import Cursor
+from weightport.core.errors import FormatError
+from weightport.formats.binary import protobuf
+from weightport.formats.binary.crc32c import Crc32cChecksum
+from weightport.formats.binary.cursor import Cursor
+from weightport.formats.binary.protobuf import Field
+from weightport.formats.common import check_size, open_named
 from weightport.formats.mosaic import mosaic
-from weightport.formats.protobuf import Field
 from weightport.formats.request import Request
 from weightport.formats.tensorflow import table
 from weightport.storage.files import File
@@ -166,10 +166,7 @@ class _Data:
     def _file(self, shard: int) -> File:
         if shard not in self._files:
             name = f"{self._index.name.rpartition('.')[0]}.data-{shard:05}-of-{self._count:05}"
-            if not self._index.parent.child(name).is_file():
-                raise NotFoundError(f"{self._index} keeps its tensors in {name}, which is not beside it. Fetch it too.")
-            self._files[shard] = self._index.parent.child(name).open()
-            self._opened.callback(self._files[shard].close)
+            self._files[shard] = open_named(self._index.parent, self._index, self._opened, name)
         return self._files[shard]
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from weightport.core.errors import ChecksumError, FormatError
 from weightport.core.limits import MAX_HEADER_BYTES, check_limit
-from weightport.formats.crc32c import crc32c
-from weightport.formats.cursor import Cursor
+from weightport.formats.binary.crc32c import crc32c
+from weightport.formats.binary.cursor import Cursor
 from weightport.storage.files import File, MemoryFile
 
 _MAGIC = (0xDB4775248B80FB57).to_bytes(8, "little")

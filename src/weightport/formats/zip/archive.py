@@ -7,7 +7,7 @@ from zlib_ng import zlib_ng
 from weightport.core.errors import FormatError
 from weightport.core.limits import MAX_HEADER_BYTES, check_limit
 from weightport.formats.zip.directory import Member, read_directory
-from weightport.formats.zip.inflating import Cursor, Inflated, Pieces
+from weightport.formats.zip.inflating import Inflated, Inflater, Pieces
 from weightport.storage.checksums import Checksum, Crc32Checksum
 from weightport.storage.files import File
 
@@ -49,7 +49,7 @@ class Archive:
         """A member's first bytes, unchecked."""
         count = min(count, member.size)
         if member.deflated:
-            return Cursor(self.file, member).take(count)
+            return Inflater(self.file, member).take(count)
         self._stream.seek(member.start)
         return self._stream.read(count)
 

@@ -47,13 +47,6 @@ class _Entry(NamedTuple):
 _known: WeakKeyDictionary[File, Directory] = WeakKeyDictionary()
 
 
-def member_names(head: bytes, file: File) -> list[str] | None:
-    """For sniffing: what a file that starts with `head` holds, or None if it is no zip file."""
-    if not head.startswith((records.LOCAL_SIGNATURE, records.END_SIGNATURE)):
-        return None
-    return list(read_directory(file).members)
-
-
 def read_directory(file: File) -> Directory:
     if file not in _known:
         try:

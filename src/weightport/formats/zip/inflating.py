@@ -15,15 +15,15 @@ _RECENT_PIECES = 8  # Twice a checksum chunk, which is read again after a part o
 _MAX_MARKS = 256  # Each holds a decompressor's 40 kB.
 
 
-class Cursor:
+class Inflater:
     """A position in a deflated member, which only moves forward."""
 
     def __init__(self, file: File, member: Member, consumed: int = 0, state: Any = None) -> None:
         self._file, self._member, self._consumed = file, member, consumed
         self._state: Any = state or zlib_ng.decompressobj(-zlib_ng.MAX_WBITS)
 
-    def copy(self) -> "Cursor":
-        return Cursor(self._file, self._member, self._consumed, self._state.copy())
+    def copy(self) -> "Inflater":
+        return Inflater(self._file, self._member, self._consumed, self._state.copy())
 
     def take(self, count: int) -> bytes:
         """The next `count` bytes; no more than those is ever inflated."""
@@ -48,14 +48,14 @@ class Cursor:
 
 
 class Pieces:
-    """A member as numbered pieces. Cursors are left as marks on the way, so that going back is not starting over."""
+    """A member as numbered pieces. Inflaters are left as marks on the way, so that going back is not starting over."""
 
     def __init__(self, file: File, member: Member) -> None:
         self.lock = threading.Lock()
         self._size = member.size
         self._spacing = max(4, -(-member.size // (_PIECE_BYTES * _MAX_MARKS)))
-        self._marks = [Cursor(file, member)]
-        self._paused: dict[int, Cursor] = {}
+        self._marks = [Inflater(file, member)]
+        self._paused: dict[int, Inflater] = {}
         self._recent: dict[int, bytes] = {}
 
     def get(self, index: int) -> bytes:
@@ -66,12 +66,12 @@ class Pieces:
     def _inflate_up_to(self, index: int) -> None:
         mark = min(index // self._spacing, len(self._marks) - 1)
         first = max((at for at in self._paused if mark * self._spacing <= at <= index), default=mark * self._spacing)
-        cursor = self._paused.pop(first, None) or self._marks[mark].copy()
+        inflater = self._paused.pop(first, None) or self._marks[mark].copy()
         for at in range(first, index + 1):
             if at == len(self._marks) * self._spacing:
-                self._marks.append(cursor.copy())
-            _remember(self._recent, at, cursor.take(min(_PIECE_BYTES, self._size - at * _PIECE_BYTES)))
-        _remember(self._paused, index + 1, cursor)
+                self._marks.append(inflater.copy())
+            _remember(self._recent, at, inflater.take(min(_PIECE_BYTES, self._size - at * _PIECE_BYTES)))
+        _remember(self._paused, index + 1, inflater)
 
 
 def _remember(recent: dict[int, Any], index: int, value: Any) -> None:
@@ -91,7 +91,7 @@ class Inflated(File):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self.require(offset, len(buffer), self._member.name)
         if self.size <= _PIECE_BYTES:
-            buffer[:] = Cursor(self._file, self._member).take(offset + len(buffer))[offset:]
+            buffer[:] = Inflater(self._file, self._member).take(offset + len(buffer))[offset:]
             return
         pieces = self._pieces(self._member)
         with pieces.lock:

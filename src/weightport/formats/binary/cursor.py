@@ -2,7 +2,7 @@
 
 import re
 from struct import Struct
-from typing import Any
+from typing import Any, BinaryIO
 
 from weightport.core.errors import FormatError
 from weightport.core.limits import MAX_HEADER_BYTES, MAX_TENSORS, check_limit
@@ -11,7 +11,10 @@ from weightport.storage.files import File
 MAX_VALUES = 2_000_000  # A tensor takes between one and ten.
 
 _FIRST_WINDOW, _LAST_WINDOW = 1 << 12, 1 << 20
-_SAMPLE_TENSORS = 10_000
+_LOOKAHEAD = 512
+_MAX_BYTES_COUNTED_AHEAD = 4 * MAX_HEADER_BYTES
+
+SAMPLE_TENSORS = 10_000
 
 
 class Cursor:
@@ -44,6 +47,20 @@ class Cursor:
         self.position -= len(data)
         return data
 
+    def match(self, pattern: re.Pattern[bytes]) -> re.Match[bytes] | None:
+        """Pass over the next bytes if they fit `pattern`, which is sure to see only 512 of them."""
+        if self.position + _LOOKAHEAD > self._stop < self.file.size:
+            self._load(0)
+        found = pattern.match(self._window, self.position - self._start)
+        if found:
+            self.position = self._start + found.end()
+        return found
+
+    def seek(self, position: int) -> None:
+        self.position = position
+        if position < self._start:
+            self._window, self._start, self._stop = b"", position, position
+
     def text(self, size: int) -> str:
         try:
             return self.take(size).decode()
@@ -65,11 +82,11 @@ class Cursor:
                 return value
         raise self.damaged("a number has no end")
 
-    def skip(self, size: int, what: str = "its header") -> int:
-        """Pass over `size` bytes, and say where they start."""
+    def skip(self, size: int, tensor: str | None = None) -> int:
+        """Pass over `size` bytes of the header, or of the tensor with this name, and say where they start."""
         start = self.position
         if size < 0 or start + size > self.file.size:
-            self.file.require(start, size, what)
+            self.file.require(start, size, "its header" if tensor is None else f"tensor {tensor!r}")
         self.position += size
         return start
 
@@ -80,13 +97,14 @@ class Cursor:
             check_limit(self._values, self._max_values, "values in the header", self.file.name)
 
     def count_tensor(self, signature: re.Pattern[bytes]) -> None:
-        """If the first tensors are so small that the rest may pass the limit, count those by their `signature`."""
+        """Count one against the limit. `signature` occurs once in each."""
         self._tensors += 1
-        known, file = self._tensors, self.file
-        if known == _SAMPLE_TENSORS and known * file.size > MAX_TENSORS * self.position:
-            for start in range(self.position, min(file.size, self.position + MAX_HEADER_BYTES), _LAST_WINDOW):
-                known += len(signature.findall(file.read(start, min(_LAST_WINDOW, file.size - start))))
-        check_limit(known, MAX_TENSORS, "tensors", file.name)
+        if self._tensors == SAMPLE_TENSORS:
+            stream = self.file.stream()
+            stream.seek(self.position)
+            count_ahead(stream, self.file.size, signature, self.file.name)
+        elif self._tensors > MAX_TENSORS:
+            check_limit(self._tensors, MAX_TENSORS, "tensors", self.file.name)
 
     def expect(self, count: int) -> range:
         """The positions in a list of `count` values, unless it can be refused before any is read."""
@@ -106,3 +124,17 @@ class Cursor:
         ahead = min(max(ahead, _FIRST_WINDOW), self.file.size - self.position)
         self._window = bytes(self.file.read(self.position, max(size, ahead)))
         self._start, self._stop = self.position, self.position + len(self._window)
+
+
+def count_ahead(stream: BinaryIO, size: int, signature: re.Pattern[bytes], where: str) -> None:
+    """Refuse too many tensors in a file that states no total, without parsing them all.
+
+    `stream` is past the first SAMPLE_TENSORS. If those are so small that the rest may pass the limit, the rest are
+    counted by their `signature`.
+    """
+    start, count = stream.tell(), SAMPLE_TENSORS
+    if count * min(size, _MAX_BYTES_COUNTED_AHEAD) > MAX_TENSORS * start:
+        while stream.tell() < _MAX_BYTES_COUNTED_AHEAD and (window := stream.read(_LAST_WINDOW)):
+            count += len(signature.findall(window))
+            check_limit(count, MAX_TENSORS, "tensors", where)
+        stream.seek(start)

@@ -1,19 +1,23 @@
 """MessagePack, as Flax and burn use it. The libraries for it would hold every tensor in memory at once."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from struct import Struct
 from typing import Any
 
-import msgspec
-
 from weightport.core.limits import MAX_DEPTH, MAX_TENSORS, check_limit
 from weightport.engine.layout import Layout
-from weightport.formats.cursor import Cursor
+from weightport.formats.binary.cursor import Cursor
 from weightport.tensors.extras import Opaque
 from weightport.tensors.tensor import Tensor
 
 _MAX_NAME_LENGTH = 4096
 _KEY_TYPES = (str, int, float, bytes, type(None))
+
+# Patterns, with which a format knows a tensor that is described like an earlier one.
+INTEGER = rb"(?:[\x00-\x7f\xe0-\xff]|[\xcc\xd0].|[\xcd\xd1]..|[\xce\xd2].{4}|[\xcf\xd3].{8})"
+SHAPE = rb"(?:[\x90-\x9f]|\xdc..)%b{0,40}" % INTEGER
+BINARY_HEADER = rb"(?:\xc4.|\xc5..|\xc6....)"
 
 _CONSTANTS = {0xC0: None, 0xC2: False, 0xC3: True}
 _NUMBERS = {0xCA + i: Struct(f">{code}") for i, code in enumerate("fdBHIQbhiq")}
@@ -77,9 +81,8 @@ class Unpacker(Cursor):
         check_limit(length, MAX_TENSORS, "entries in one map", self.file.name)
         entries = {}
         for _ in self.expect(length):
-            key = self.value(name, depth + 1)
-            if not isinstance(key, _KEY_TYPES):
-                raise self.damaged(f"a key in {name!r} is neither text nor a number")
+            tag = self.byte()
+            key = self.text(tag - 0xA0) if 0xA0 <= tag < 0xC0 else self._unusual_key(name, depth)
             entries[key] = self.value(f"{prefix}{key!s}", depth + 1)
         return entries
 
@@ -94,13 +97,22 @@ class Unpacker(Cursor):
         self.skip(length)
         return Opaque(f"MessagePack extension {code}")
 
+    def _unusual_key(self, name: str, depth: int) -> Any:
+        self.position -= 1
+        key = self.value(name, depth + 1)
+        if not isinstance(key, _KEY_TYPES):
+            raise self.damaged(f"a key in {name!r} is neither text nor a number")
+        return key
+
     def _enter(self, name: str, depth: int) -> str:
         # A tensor's own fields lie up to three levels below its place in the tree.
-        check_limit(depth - 3, MAX_DEPTH, "levels of nesting", self.file.name)
-        check_limit(len(name), _MAX_NAME_LENGTH, "characters in a name", self.file.name)
+        if depth - 3 > MAX_DEPTH or len(name) > _MAX_NAME_LENGTH:
+            check_limit(depth - 3, MAX_DEPTH, "levels of nesting", self.file.name)
+            check_limit(len(name), _MAX_NAME_LENGTH, "characters in a name", self.file.name)
         return f"{name}." if depth else ""
 
 
+@lru_cache(1024)
 def header(kind: str, length: int) -> bytes:
     """The shortest start of a value of this kind and length."""
     short, long = _HEADERS[kind]
@@ -118,30 +130,24 @@ def is_plain(value: Any) -> bool:
 
 
 class Packer:
-    """Lays out a document whose tensors' bytes the engine fills in."""
+    """Lays out a document whose tensors' bytes the engine fills in. Subclasses add the other bytes to `pending`."""
 
     def __init__(self) -> None:
-        self._pieces = [(0, bytearray())]
+        self.pending = bytearray()
+        self._pieces: list[tuple[int, bytes]] = []
         self._tensors: list[Tensor] = []
         self._offsets: list[int] = []
+        self._size = 0
 
-    def raw(self, data: bytes) -> None:
-        self._pieces[-1][1].extend(data)
-
-    def plain(self, *values: Any) -> None:
-        self.raw(b"".join(map(msgspec.msgpack.encode, values)))
-
-    def tensor(self, tensor: Tensor) -> None:
-        if tensor.nbytes:
+    def tensor(self, tensor: Tensor, size: int) -> None:
+        if size:
+            self._pieces.append((self._size, bytes(self.pending)))
+            offset = self._size + len(self.pending)
             self._tensors.append(tensor)
-            self._offsets.append(self._size)
-            self._pieces.append((self._size + tensor.nbytes, bytearray()))
+            self._offsets.append(offset)
+            self._size = offset + size
+            self.pending.clear()
 
     def layout(self) -> Layout:
-        pieces = [(offset, bytes(data)) for offset, data in self._pieces]
-        return Layout(self._size, self._tensors, self._offsets, lambda _: pieces)
-
-    @property
-    def _size(self) -> int:
-        offset, data = self._pieces[-1]
-        return offset + len(data)
+        pieces = [*self._pieces, (self._size, bytes(self.pending))]
+        return Layout(self._size + len(self.pending), self._tensors, self._offsets, lambda _: pieces)
