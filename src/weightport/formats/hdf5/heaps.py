@@ -15,7 +15,7 @@ _SUPERBLOCK, _SIGNATURE = b"\x89HDF", b"GCOL\1"
 _HEAP, _OBJECT = Struct("<8xQ"), Struct("<H6xQ")
 # The top byte of a length of 16 MiB or more, then what may be a heap's address and a string's number in it.
 # A virtual dataset points into a heap too, after its version and class.
-_LONG_REFERENCE = re.compile(rb"[^\0](?<=(....))(?<![\4\5]\3)(?=(.{5})\0\0\0(?!\0\0)..\0\0)", re.DOTALL)
+_LONG_REFERENCE = re.compile(rb"[^\0](?<=(....))(?<![\x04\x05]\x03)(?=(.{5})\0\0\0(?!\0\0)..\0\0)", re.DOTALL)
 
 
 class CheckedStream(io.BufferedReader):
