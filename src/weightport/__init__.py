@@ -2,6 +2,8 @@
 
 from importlib import import_module as _import_module
 
+__version__ = "0.2.0"
+
 # Each name is imported on first use, so that a command pays only for what it runs. `__init__.pyi` gives their types.
 _HOMES = {
     "core.errors": "CastError ChecksumError ConfigError FormatError LoadError NotFoundError RecipeError "
@@ -30,8 +32,6 @@ __all__ = [*_HOME_OF, "training"]
 def __getattr__(name: str) -> object:
     if name == "training":
         return _import_module(f"{__name__}.training")
-    if name == "__version__":
-        return _import_module("importlib.metadata").version(__name__)
     if name not in _HOME_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(_import_module(f"{__name__}.{_HOME_OF[name]}"), name)

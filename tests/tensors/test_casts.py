@@ -94,3 +94,19 @@ def test_dtype_leaves_integers_complex_float8_and_scales_alone():
         "freqs": one.astype(np.complex64),
     }
     assert set(cast_weights({name: InMemory(a) for name, a in arrays.items()}, "BF16")) == {"q.bias", "norm.scale"}
+
+
+@pytest.mark.parametrize(
+    ("weight", "dtype", "kept"),
+    [
+        ("weight", np.uint8, ["weight.absmax", "weight.quant_map", "weight.nested_absmax"]),  # bitsandbytes, 4 bits
+        ("weight", np.int8, ["SCB"]),  # bitsandbytes, 8 bits
+        ("weight_packed", np.int32, ["weight_scale", "weight_zero_point"]),  # compressed-tensors
+        ("qweight", np.int32, ["scales"]),  # GPTQ and AWQ
+        ("weight", np.uint32, ["scales", "biases"]),  # MLX
+    ],
+)
+def test_dtype_leaves_the_scales_of_integer_weights_alone(weight, dtype, kept):
+    arrays = {f"q.{name}": np.ones(2, np.float32) for name in [*kept, "bias"]}
+    arrays |= {f"q.{weight}": np.ones((2, 2), dtype), "attn.index": np.ones((2, 2), int), "attn.scale": np.ones(2)}
+    assert set(cast_weights({name: InMemory(a) for name, a in arrays.items()}, "bfloat16")) == {"q.bias", "attn.scale"}

@@ -1,4 +1,7 @@
-"""The one thread pool. NumPy, hashing and file calls release the GIL, so threads overlap them."""
+"""The one thread pool. NumPy, hashing and file calls release the GIL, so threads overlap them.
+
+`concurrent.futures` would cost a tenth of the command's start-up, and keeps starting tasks after one has failed.
+"""
 
 import os
 import threading
@@ -10,9 +13,9 @@ MAX_THREADS = 16
 
 
 def thread_count() -> int:
+    """One thread for each core that we may use. More would only evict each other's blocks from the cache."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # One more than the cores, so that none idles while a thread waits for the disk.
-    return min(cores + 1, MAX_THREADS)
+    return min(cores, MAX_THREADS)
 
 
 def run_tasks(tasks: Sequence[Task], threads: int | None = None) -> None:
@@ -23,14 +26,16 @@ def run_tasks(tasks: Sequence[Task], threads: int | None = None) -> None:
     waiting = iter(tasks)
     failures: list[BaseException] = []
 
-    def work() -> None:
-        try:
-            while not failures and (task := next(waiting, None)):
-                task()
-        except BaseException as failure:
-            failures.append(failure)
+    def work(busy: threading.Lock) -> None:
+        with busy:
+            try:
+                while not failures and (task := next(waiting, None)):
+                    task()
+            except BaseException as failure:
+                failures.append(failure)
 
-    workers = [threading.Thread(target=work) for _ in range(min(threads or thread_count(), len(tasks)))]
+    locks = [threading.Lock() for _ in range(min(threads or thread_count(), len(tasks)))]
+    workers = [threading.Thread(target=work, args=(lock,)) for lock in locks]
     try:
         for worker in workers:
             worker.start()
@@ -38,7 +43,9 @@ def run_tasks(tasks: Sequence[Task], threads: int | None = None) -> None:
             worker.join()
     except BaseException as interrupt:
         failures.insert(0, interrupt)
-        for worker in filter(threading.Thread.is_alive, workers):
-            worker.join()
+        # Not `join`: before Python 3.13, one that Ctrl-C interrupts marks its thread as ended.
+        for lock in locks:
+            with lock:
+                pass
     if failures:
         raise failures[0]

@@ -1,20 +1,19 @@
 """Writing a layout: each block goes from its source to its final offset, on whichever thread is free."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
-from itertools import product
-from math import prod
 from pathlib import Path
 
 from weightport.core.scratch import scratch
 from weightport.core.threads import Task, run_tasks
 from weightport.engine.layout import Layout
-from weightport.storage.checksums import CHUNK_BYTES, chunk_count, chunks_within, digest_chunk
+from weightport.storage.checksums import CHUNK_BYTES, Digest, chunk_count, chunks_within, digest_chunk
 from weightport.storage.output import Output
 from weightport.tensors import blocks
 from weightport.tensors.kernels import as_bytes
 from weightport.tensors.reading import batch_tasks, read_whole, run_reads
-from weightport.tensors.regions import Region, extents, row_major_strides
+from weightport.tensors.regions import Region, contiguous_runs
 from weightport.tensors.tensor import Tensor
 
 Progress = Callable[[int], object]
@@ -28,8 +27,7 @@ def write_file(layout: Layout, path: Path, progress: Progress | None = None) -> 
         writer = _Writer(layout, output, progress or (lambda _: None))
         run_reads(writer.tasks(), writer.tensors)
         writer.finish_digests()
-        for offset, data in layout.frame(writer.digests):
-            output.write(offset, memoryview(data))
+        output.patch(layout.frame(writer.digests))
 
 
 class _Writer:
@@ -38,7 +36,8 @@ class _Writer:
         self._sizes = [tensor.nbytes for tensor in self.tensors]
         self._offsets, self._digest = layout.offsets, layout.digest
         self._output, self._progress = output, progress
-        self._large = [index for index, size in enumerate(self._sizes) if size > blocks.BLOCK_BYTES]
+        # The others are one chunk each, and are written in batches.
+        self._large = [index for index, size in enumerate(self._sizes) if size > min(CHUNK_BYTES, blocks.BLOCK_BYTES)]
         self.digests: list[list[int]] = [[]] * len(self.tensors)
 
     def tasks(self) -> list[Task]:
@@ -68,50 +67,38 @@ class _Writer:
             read_whole([(self.tensors[index], part) for index, part in zip(indices, parts, strict=True)])
             if digest:
                 for index, part in zip(indices, parts, strict=True):
-                    self.digests[index] = [
-                        digest(part[at : at + CHUNK_BYTES]) for at in range(0, len(part), CHUNK_BYTES)
-                    ]
-            self._output.write(start, data)
+                    self.digests[index] = [digest(part)] if part else []
+            self._output.write([(start, data)])
         self._output.flush(start, size)
         self._progress(payload)
 
     def _write_block(self, index: int, tensor: Tensor, region: Region) -> None:
-        shape = extents(region)
-        strides = row_major_strides(tensor.shape, tensor.type.itemsize)
-        # From the last axis that the block cuts, its elements are neighbours in the file too.
-        cut = max((axis for axis, size in enumerate(shape) if size < tensor.shape[axis]), default=0)
-        run = shape[cut] * strides[cut]
-        rows = (
-            range(r.start * stride, r.stop * stride, stride) for r, stride in zip(region[:cut], strides, strict=False)
-        )
-        with scratch(shape, tensor.type.carrier) as block:
-            tensor.read(region, block)
+        starts, length = contiguous_runs(region, tensor.shape, tensor.type.itemsize)
+        offset = self._offsets[index]
+        with tensor.borrow(region) as block:
             data = as_bytes(block)
-            for position, row in zip(range(0, len(data), run), product(*rows), strict=True):
-                start = sum(row) + region[cut].start * strides[cut]
-                self._output.write(self._offsets[index] + start, data[position : position + run])
-                self._digest_run(index, start, data[position : position + run])
-        if prod(shape[:cut]) == 1:
-            self._output.flush(self._offsets[index] + start, run)
+            runs = [data[position : position + length] for position in range(0, len(data), length)]
+            if self._digest and length >= CHUNK_BYTES:
+                for start, run in zip(starts, runs, strict=True):
+                    self._digest_run(self._digest, index, start, run)
+            self._output.write((offset + start, run) for start, run in zip(starts, runs, strict=True))
+        if len(starts) == 1:
+            self._output.flush(offset + starts[0], length)
         self._progress(len(data))
 
-    def _digest_run(self, index: int, start: int, data: memoryview) -> None:
-        if self._digest and len(data) >= CHUNK_BYTES:
-            for chunk in chunks_within(start, len(data), self._sizes[index]):
-                at = chunk * CHUNK_BYTES - start
-                self.digests[index][chunk] = self._digest(data[at : at + CHUNK_BYTES])
+    def _digest_run(self, digest: Digest, index: int, start: int, run: memoryview) -> None:
+        for chunk in chunks_within(start, len(run), self._sizes[index]):
+            at = chunk * CHUNK_BYTES - start
+            self.digests[index][chunk] = digest(run[at : at + CHUNK_BYTES])
 
     def finish_digests(self) -> None:
         """Digest the chunks that no one write held whole, by reading them back."""
         unknown = [(i, chunk) for i in self._large for chunk, found in enumerate(self.digests[i]) if found == _UNKNOWN]
         if not unknown or (digest := self._digest) is None:
             return
-        written = self._output.reader()
 
         def finish(index: int, chunk: int) -> None:
             self.digests[index][chunk] = digest_chunk(digest, written, self._offsets[index], self._sizes[index], chunk)
 
-        try:
+        with closing(self._output.reader()) as written:
             run_tasks([partial(finish, *place) for place in unknown])
-        finally:
-            written.close()

@@ -73,10 +73,6 @@ class Checksum:
             else:
                 self._read_chunk(index)
 
-    @property
-    def is_observed(self) -> bool:
-        return bool(self._found)
-
     def remaining(self) -> list[Task]:
         """What must still run before the bytes observed so far can be trusted."""
         return []
@@ -123,6 +119,8 @@ class Crc32Checksum(Checksum):
         self._expected = expected
 
     def remaining(self) -> list[Task]:
+        if not 0 < len(self._found) < chunk_count(self.size):
+            return []
         return [partial(self._read_chunk, i) for i in range(chunk_count(self.size)) if i not in self._found]
 
     def _record(self, index: int, digest: int) -> None:

@@ -34,6 +34,8 @@ class File:
     size: int
     version: str | None = None
     """Changes when the content does, where the store can tell."""
+    is_remote = False
+    """Whether a read mostly waits for the network, so that many should be in flight."""
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fill a buffer of bytes completely, or raise."""
@@ -170,7 +172,7 @@ class Window(File):
     def __init__(self, file: File, offset: int, size: int, name: str) -> None:
         file.require(offset, size, name)
         self._file, self._offset = file, offset
-        self.name, self.size, self.version = name, size, file.version
+        self.name, self.size, self.version, self.is_remote = name, size, file.version, file.is_remote
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self.require(offset, len(buffer), "a tensor")

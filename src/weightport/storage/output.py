@@ -2,6 +2,9 @@
 
 import os
 import threading
+from collections.abc import Iterable
+from contextlib import closing
+from operator import itemgetter
 from pathlib import Path
 from typing import Self
 
@@ -10,6 +13,8 @@ from weightport.storage.files import LocalFile
 
 _LARGE_BYTES = 1 << 26
 _SYNC_PAUSE_SECONDS = 0.03
+_NEAR_BYTES = 8192  # Rewriting this many bytes costs about as much as another call.
+_STRETCH_BYTES = 1 << 20
 
 
 class Output:
@@ -18,6 +23,7 @@ class Output:
     def __init__(self, path: Path, size: int) -> None:
         self.path = path
         self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | system.O_BINARY, 0o666)
+        self._turn = threading.Lock()
         self._ended = threading.Event()
         self._syncer = threading.Thread(target=self._keep_syncing, daemon=True)
         self._sync_failure: OSError | None = None
@@ -37,10 +43,25 @@ class Output:
         except OSError as error:
             self._sync_failure = error  # The system reports a lost write only once.
 
-    def write(self, offset: int, data: memoryview) -> None:
-        while data:
-            count = system.write_at(self._fd, data, offset)
-            offset, data = offset + count, data[count:]
+    def write(self, runs: Iterable[tuple[int, memoryview]]) -> None:
+        """Write each run of bytes at its offset."""
+        # The system admits one writer to a file at a time. A thread that waits there spins; one that waits here sleeps.
+        with self._turn:
+            for offset, data in runs:
+                while (count := system.write_at(self._fd, data, offset)) < len(data):
+                    offset, data = offset + count, data[count:]
+
+    def patch(self, pieces: Iterable[tuple[int, bytes]]) -> None:
+        """Write pieces among the bytes already written. Those close together are merged with what lies between."""
+        with closing(self.reader()) as written:
+            for group in _neighbours(sorted(pieces, key=itemgetter(0))):
+                start, (last, data) = group[0][0], group[-1]
+                stretch: bytes | bytearray = data
+                if len(group) > 1:
+                    stretch = written.read(start, last + len(data) - start)
+                    for offset, data in group:
+                        stretch[offset - start : offset - start + len(data)] = data
+                self.write([(start, memoryview(stretch))])
 
     def flush(self, offset: int, size: int) -> None:
         """Say that a range is final, so that the disk can start on it."""
@@ -65,7 +86,20 @@ class Output:
             os.close(self._fd)
 
 
+def _neighbours(pieces: Iterable[tuple[int, bytes]]) -> list[list[tuple[int, bytes]]]:
+    groups: list[list[tuple[int, bytes]]] = []
+    first = previous = 0
+    for piece in pieces:
+        offset = piece[0]
+        if not groups or offset - previous > _NEAR_BYTES or offset - first > _STRETCH_BYTES:
+            groups.append([])
+            first = offset
+        groups[-1].append(piece)
+        previous = offset
+    return groups
+
+
 def write_small_file(path: Path, data: bytes) -> None:
     """Create a durable file in a draft."""
     with Output(path, len(data)) as output:
-        output.write(0, memoryview(data))
+        output.write([(0, memoryview(data))])

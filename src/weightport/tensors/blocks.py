@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from math import prod
 
-from weightport.core.threads import thread_count
+from weightport.core.threads import MAX_THREADS, thread_count
 from weightport.tensors.regions import Region, Shape, reach, row_major_strides, tiles, trailing_box
 from weightport.tensors.tensor import Tensor
 
@@ -43,10 +43,11 @@ def flat_if_in_order(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1) if span <= BLOCK_BYTES // 16 else tensor
 
 
-def threads_for(tensors: Iterable[Tensor]) -> int:
-    """As many threads as can each hold a block of any of these tensors."""
+def threads_for(tensors: Iterable[Tensor], remote: bool) -> int:
+    """As many threads as are of use and can each hold a block of any of these tensors."""
     large = [prod(block_shape(t)) * _widest_item(t) * _copies(t) for t in tensors if t.nbytes > BLOCK_BYTES]
-    return max(2, min(thread_count(), _IN_FLIGHT_BYTES // max(large, default=BLOCK_BYTES)))
+    useful = MAX_THREADS if remote else thread_count()
+    return max(2, min(useful, _IN_FLIGHT_BYTES // max(large, default=BLOCK_BYTES)))
 
 
 def _widest_item(tensor: Tensor) -> int:

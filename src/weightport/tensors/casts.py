@@ -1,5 +1,6 @@
 """Changes of dtype that refuse to lose values. Rounding is to nearest even, as in torch."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, Literal
@@ -11,7 +12,7 @@ from weightport.core.errors import CastError, WeightportError
 from weightport.core.scratch import scratch
 from weightport.tensors import blocks, floats, kernels
 from weightport.tensors.reading import read_whole
-from weightport.tensors.regions import Region, Shape, extents
+from weightport.tensors.regions import Region, Shape
 from weightport.tensors.tensor import Targets, Tensor
 from weightport.tensors.views import Derived
 
@@ -19,6 +20,8 @@ Overflow = Literal["error", "saturate"]
 
 _PIECE = 1 << 19  # Elements converted at once, so that the temporaries stay in the cache.
 _RANK = {"bool": 0, "int": 1, "float": 2, "complex": 3}
+_QUANTIZED_LEAF = re.compile("weight|kernel|embedding|qvalue")
+_SCALE_LEAF = re.compile("scale|max|zero|quant_map|biases|SCB")  # MLX's `biases` are offsets; its bias is `bias`.
 
 
 def cast(tensor: Tensor, dtype: Any, name: str, overflow: Overflow = "error") -> Tensor:
@@ -35,41 +38,41 @@ def cast(tensor: Tensor, dtype: Any, name: str, overflow: Overflow = "error") ->
 
 
 def cast_weights(tensors: Mapping[str, Tensor], dtype: Any, overflow: Overflow = "error") -> dict[str, Tensor]:
-    """What `dtype=` does: the casts of all floats except float8 or packed ones and their scales."""
+    """What `dtype=` does: the casts of all floats except float8 ones and the scales of quantized weights."""
     target = dtype_of(dtype)
     saturate = _saturates(overflow)
     if target.kind != "float":
         raise CastError(f"dtype= changes the precision of floats, so it cannot be {target}. Try bfloat16 or float16.")
-    quantized = {name.rpartition(".")[0] for name, tensor in tensors.items() if _is_quantized(tensor.type)}
-
-    def is_scale(name: str) -> bool:
-        module, _, leaf = name.rpartition(".")
-        # `weight.absmax` and `input_quantizer.scale` hang one level below the module that they belong to.
-        return ("scale" in leaf or "max" in leaf) and (module in quantized or _is_below(module, quantized))
-
+    modules = {name.rpartition(".")[0] for name, tensor in tensors.items() if _is_quantized(name, tensor)}
     return {
         name: Cast(tensor, target, name, saturate)
         for name, tensor in tensors.items()
         if tensor.type.kind == "float"
+        and tensor.type.itemsize > 1
         and tensor.type != target
-        and not _is_quantized(tensor.type)
-        and not (quantized and is_scale(name))
+        and not (modules and _is_scale(name, modules))
     }
+
+
+def _is_quantized(name: str, tensor: Tensor) -> bool:
+    if tensor.type.kind == "int":  # Counters and indices are integers too.
+        return tensor.ndim > 1 and bool(_QUANTIZED_LEAF.search(name.rpartition(".")[2]))
+    return tensor.type.kind == "packed" or (tensor.type.kind == "float" and tensor.type.itemsize == 1)
+
+
+def _is_scale(name: str, quantized_modules: set[str]) -> bool:
+    """Whether a tensor says how to decode the quantized weight of its module."""
+    module, _, leaf = name.rpartition(".")
+    parent, _, last = module.rpartition(".")
+    # `weight.absmax` and `input_quantizer.scale` hang one level below the module that they belong to.
+    is_below = parent in quantized_modules and ("weight" in last or "quant" in last)
+    return (is_below or module in quantized_modules) and bool(_SCALE_LEAF.search(leaf))
 
 
 def _saturates(overflow: Overflow) -> bool:
     if overflow not in ("error", "saturate"):
         raise WeightportError(f'overflow must be "error" or "saturate", not {overflow!r}.')
     return overflow == "saturate"
-
-
-def _is_quantized(type: DType) -> bool:
-    return type.kind == "packed" or (type.kind == "float" and type.itemsize == 1)
-
-
-def _is_below(module: str, modules: set[str]) -> bool:
-    parent, _, last = module.rpartition(".")
-    return parent in modules and ("weight" in last or "quant" in last)
 
 
 class Cast(Derived):
@@ -96,8 +99,7 @@ class Cast(Derived):
         return Cast(self.base.reshape(shape), self.type, self.name, self.saturate)
 
     def read(self, region: Region, out: np.ndarray) -> None:
-        with scratch(out.shape, self.base.type.carrier) as values:
-            self.base.read(region, values)
+        with self.base.borrow(region) as values:
             if out.flags.c_contiguous:
                 self._convert(values.reshape(-1), out.reshape(-1))
                 return
@@ -136,8 +138,8 @@ class Cast(Derived):
                 if target.kind in ("int", "bool"):
                     self._to_integers(floats.widen(piece, source), result)
                     continue
-                floats.convert(piece, source, result, target)
-                if not _always_fits(source, target) and floats.any_special(result, target):
+                doubtful = floats.convert(piece, source, result, target)
+                if doubtful.size and not _always_fits(source, target) and floats.any_special(doubtful, target):
                     self._mend_floats(floats.widen(piece, source), result)
 
     def _to_integers(self, values: np.ndarray, out: np.ndarray) -> None:
@@ -167,10 +169,9 @@ class Cast(Derived):
     def _overflow(self) -> CastError:
         largest = 0.0
         for region in blocks.blocks(self.base):
-            values = np.empty(extents(region), self.base.type.carrier)
-            self.base.read(region, values)
-            wide = floats.widen(values, self.base.type)
-            magnitudes = np.abs(wide.astype(np.float64) if wide.dtype.kind in "iu" else wide)
+            with self.base.borrow(region) as values:
+                wide = floats.widen(values, self.base.type)
+                magnitudes = np.abs(wide.astype(np.float64) if wide.dtype.kind in "iu" else wide)
             largest = max(largest, float(magnitudes.max(initial=0, where=np.isfinite(magnitudes))))
         return CastError(
             f"{self.name!r} does not fit {self.type}: its largest finite magnitude is {largest:.10g}. "

@@ -122,15 +122,15 @@ class Checkpoint(Mapping[str, Tensor]):
         return Reader(self.tensors, self.origin)
 
     def config(self) -> Any:
-        """The `config.json` beside the source, or None."""
+        """The `config.json` beside the source (or `params.json`, as Meta and Mistral call it), or None."""
         if self.folder is None:
             return None
-        config = self.folder.child("config.json")
+        candidates = map(self.folder.child, ("config.json", "params.json"))
         try:
-            present = config.is_file()
+            found = next((candidate for candidate in candidates if candidate.is_file()), None)
         except StorageError:  # An address that is signed for one file opens no other.
             return None
-        return config.read_json() if present else None
+        return None if found is None else found.read_json()
 
     def close(self) -> None:
         for close in self.closers:

@@ -21,12 +21,15 @@ def widen(values: np.ndarray, type: DType) -> np.ndarray:
     return values if type.is_native else values.view(type.numpy).astype(np.int8)
 
 
-def convert(values: np.ndarray, source: DType, out: np.ndarray, target: DType) -> None:
-    """Convert 1-D arrays to a float or complex type. What does not fit becomes infinity or NaN."""
+def convert(values: np.ndarray, source: DType, out: np.ndarray, target: DType) -> np.ndarray:
+    """Convert 1-D arrays to a float or complex type. What does not fit becomes infinity or NaN.
+
+    Returns the results among which to look for those: all of `out`, or the few that may not have fitted.
+    """
     if target == _FLOAT16 and source in (_BFLOAT16, _FLOAT32):
-        _to_float16(values, source, out)
-    else:
-        _convert_plainly(values, source, out, target)
+        return _to_float16(values, source, out)
+    _convert_plainly(values, source, out, target)
+    return out
 
 
 def _convert_plainly(values: np.ndarray, source: DType, out: np.ndarray, target: DType) -> None:
@@ -76,27 +79,28 @@ def _to_bfloat16(values: np.ndarray, out: np.ndarray) -> None:
         out[np.isnan(values)] = 0x7FC0
 
 
-def _to_float16(values: np.ndarray, source: DType, out: np.ndarray) -> None:
-    """Move the bits of values that are normal in float16, which vectorizes, and look only at the few others."""
+def _to_float16(values: np.ndarray, source: DType, out: np.ndarray) -> np.ndarray:
+    """Move the bits of values that are well inside float16's range, which vectorizes, and look only at the few others."""
     bits = out.view(np.uint16)
     with scratch((2, values.size), np.uint16) as (top, work):
         if source == _BFLOAT16:
             top = values
-            np.left_shift(top, 3, out=bits)
+            np.multiply(top, 8, out=bits)  # NumPy shifts 16-bit integers at half the speed.
         else:
             np.right_shift(values.view(np.uint32), 16, out=top, casting="unsafe")
             _round_off(values.view(np.uint32), 13, bits)
         bits -= (127 - 15 << 10) & 0xFFFF  # The exponents' biases differ.
         bits |= np.bitwise_and(top, 0x8000, out=work)
-        np.left_shift(top, 1, out=work)  # Now the exponent is the high byte.
+        np.add(top, top, out=work)  # Now the exponent is the high byte.
         work -= 127 - 14 << 8
-        others = (work >= 30 << 8).nonzero()[0]
+        others = (work >= 29 << 8).nonzero()[0]  # Subnormal, or in the top binade, where rounding may overflow.
     if others.size > values.size // 4:
         _convert_plainly(values, source, out, _FLOAT16)
-    elif others.size:
-        results = np.empty(others.size, out.dtype)
-        _convert_plainly(values[others], source, results, _FLOAT16)
-        out[others] = results
+        return out
+    results = np.empty(others.size, out.dtype)
+    _convert_plainly(values[others], source, results, _FLOAT16)
+    out[others] = results
+    return results
 
 
 def _round_off(bits: np.ndarray, count: int, out: np.ndarray) -> None:

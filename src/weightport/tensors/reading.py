@@ -12,13 +12,11 @@ from typing import TypeVar
 import numpy as np
 
 from weightport.core.collection import collector_paused
-from weightport.core.scratch import aligned_empty, scratch
+from weightport.core.scratch import aligned_empty
 from weightport.core.threads import Task, run_tasks
-from weightport.storage.checksums import Checksum
-from weightport.storage.files import File
 from weightport.tensors import blocks
 from weightport.tensors.kernels import as_bytes
-from weightport.tensors.regions import Region, as_slices, extents, whole
+from weightport.tensors.regions import Region, as_slices, whole
 from weightport.tensors.strided import Stored
 from weightport.tensors.tensor import Targets, Tensor
 
@@ -64,10 +62,7 @@ def scan(tensors: Sequence[Tensor], visit: Callable[..., object], *beside: Seque
 
     def visit_block(index: int, region: Region) -> None:
         with ExitStack() as held:
-            arrays = [held.enter_context(scratch(extents(region), side[index].type.carrier)) for side in sides]
-            for side, values in zip(sides, arrays, strict=True):
-                side[index].read(region, values)
-            visit(index, region, *arrays)
+            visit(index, region, *(held.enter_context(side[index].borrow(region)) for side in sides))
 
     def visit_batch(indices: Sequence[int]) -> None:
         with _tiny_turn:
@@ -93,15 +88,12 @@ def check(tensors: Iterable[Tensor]) -> None:
 
 def run_reads(tasks: Sequence[Task], tensors: Sequence[Tensor]) -> None:
     """Run tasks that read from `tensors`, then make sure that what they read can be trusted."""
-    run_tasks(tasks, blocks.threads_for(tensors) if len(tasks) > 1 else 1)
-    files: set[File] = set()
-    checksums: set[Checksum] = set()
-    for source in stored_sources(tensors):
-        files.add(source.file)
-        if source.checksum is not None and source.checksum.is_observed:
-            checksums.add(source.checksum)
-    if remaining := [task for checksum in checksums for task in checksum.remaining()]:
-        run_tasks(remaining)
+    sources = list(stored_sources(tensors))
+    files = {source.file for source in sources}
+    threads = blocks.threads_for(tensors, any(file.is_remote for file in files)) if len(tasks) > 1 else None
+    run_tasks(tasks, threads)
+    checksums = {source.checksum for source in sources}
+    run_tasks([task for checksum in checksums if checksum for task in checksum.remaining()], threads)
     for file in files:
         file.check_unchanged()
 

@@ -69,6 +69,22 @@ def tiles(shape: Shape, box: Shape) -> Iterator[Region]:
     return product(*cuts)
 
 
+def contiguous_runs(region: Region, shape: Shape, itemsize: int) -> tuple[list[int], int]:
+    """Where each unbroken stretch of a box starts in a row-major array, and the length that they share, in bytes."""
+    strides = row_major_strides(shape, itemsize)
+    last_cut = max((axis for axis, size in enumerate(shape) if len(region[axis]) < size), default=0)
+    first = locate(region, strides)[0]
+    return offsets_of(first, extents(region[:last_cut]), strides), len(region[last_cut]) * strides[last_cut]
+
+
+def offsets_of(first: int, shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """The offset of every element of a strided block, in row-major order."""
+    offsets = [first]
+    for size, stride in zip(shape, strides, strict=False):
+        offsets = [offset + index * stride for offset in offsets for index in range(size)]
+    return offsets
+
+
 def flat_range_boxes(shape: Shape, start: int, stop: int) -> list[Region]:
     """The few regions that together are the elements from `start` to `stop` in row-major order, in that order."""
     boxes = []

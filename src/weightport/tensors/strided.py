@@ -1,7 +1,7 @@
 """The tensors that others are made from: strided windows on a file or on memory."""
 
+from contextlib import nullcontext
 from functools import lru_cache
-from itertools import product
 from math import prod
 from typing import Any
 
@@ -20,6 +20,7 @@ from weightport.tensors.regions import (
     as_slices,
     as_view_index,
     locate,
+    offsets_of,
     reach,
     reshaped_strides,
     row_major_strides,
@@ -48,6 +49,13 @@ class InMemory(Tensor):
 
     def read(self, region: Region, out: np.ndarray) -> None:
         kernels.copy(out, self.array[as_view_index(as_slices(region))])
+
+    def borrow(self, region: Region) -> Any:
+        values = self.array[as_view_index(as_slices(region))]
+        if not (values.flags.c_contiguous and values.dtype.isnative):
+            return super().borrow(region)
+        values.flags.writeable = False
+        return nullcontext(values)
 
     @classmethod
     def read_many(cls, targets: Targets) -> None:
@@ -163,9 +171,8 @@ class Stored(Tensor):
             return
         with scratch((count, run)) as slab:
             rows = kernels.as_bytes(slab)
-            starts = product(*(range(0, out.shape[a] * strides[a], strides[a]) for a in range(outer)))
-            for position, start in zip(range(0, count * run, run), map(sum, starts), strict=True):
-                self._read_run(offset + start, rows[position : position + run])
+            for row, start in enumerate(offsets_of(offset, out.shape[:outer], strides)):
+                self._read_run(start, rows[row * run : (row + 1) * run])
             slab_strides = (*row_major_strides(out.shape[:outer], run), *strides[outer:])
             kernels.copy(out, np.ndarray(out.shape, self._stored_dtype(), slab, 0, slab_strides))
 

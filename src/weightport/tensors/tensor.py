@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from math import prod
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from weightport.core.dtypes import DType
-from weightport.tensors.regions import Region, Shape, replaced, trailing_box, whole
+from weightport.core.scratch import scratch
+from weightport.tensors.regions import Region, Shape, extents, replaced, trailing_box, whole
 
 Targets = Sequence[tuple[Any, memoryview]]
 
@@ -35,6 +37,13 @@ class Tensor:
         Any thread may call this. It is one step of a job in `tensors.reading`, which finishes the checksums.
         """
         raise NotImplementedError
+
+    @contextmanager
+    def borrow(self, region: Region) -> Iterator[np.ndarray]:
+        """A region's values as a contiguous array, not to be changed, and valid only inside the `with` block."""
+        with scratch(extents(region), self.type.carrier) as values:
+            self.read(region, values)
+            yield values
 
     @classmethod
     def read_many(cls, targets: Targets) -> None:

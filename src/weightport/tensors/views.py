@@ -80,8 +80,7 @@ class Broadcast(Derived):
 
     def read(self, region: Region, out: np.ndarray) -> None:
         once = tuple(range(1) if size == 1 else indices for indices, size in zip(region, self.base.shape, strict=True))
-        with scratch(extents(once), out.dtype) as values:
-            self.base.read(once, values)
+        with self.base.borrow(once) as values:
             out[...] = values
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from xxhash import xxh3_128
 
+from weightport import __version__
 from weightport.storage.checksums import Checksum
 from weightport.storage.files import File, LocalFile
 from weightport.storage.locations import Location
@@ -16,13 +17,11 @@ from weightport.tensors.skeleton import with_skeleton
 
 def fingerprint(output: Checkpoint, shard_bytes: int | None) -> str | None:
     """The digest of every tensor's expression, down to the version of each file. None if part of it is hidden."""
-    from importlib.metadata import version
-
     digest = xxh3_128()
     describer = _Describer(SimpleNamespace(write=digest.update), protocol=5)
     describer.fast = True  # Else the bytes would depend on which objects happen to be shared.
     try:
-        describer.dump((version("weightport"), shard_bytes, with_skeleton(output), dict(output)))
+        describer.dump((__version__, shard_bytes, with_skeleton(output), dict(output)))
     except (pickle.PicklingError, TypeError, AttributeError, ValueError, RecursionError):
         return None
     return digest.hexdigest()

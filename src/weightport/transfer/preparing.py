@@ -36,17 +36,17 @@ def prepare(
 ) -> Conversion:
     """Work out a conversion from headers alone."""
     checkpoint, plan = source.subtree(subtree or ""), None
-    report = Report(loaded=list(checkpoint))
     if recipe is not None:
         from weightport.recipes import as_recipe
 
         chosen = as_recipe(recipe).inverse() if inverse else as_recipe(recipe)
         plan = chosen.plan(checkpoint, params=params, config=config, overflow=overflow, allow_unused=allow_unused)
         checkpoint, report = plan.checkpoint, replace(plan.report, lossy=list(plan.lossy))
-    elif inverse or params:
-        raise RecipeError("`inverse` and params need a recipe. Name one with recipe= (--recipe).")
-    casts = {} if dtype is None else cast_weights(checkpoint, dtype, overflow)
-    if casts:
+    elif inverse or params or config is not None:
+        raise RecipeError("`inverse`, params and a config need a recipe. Name one with recipe= (--recipe).")
+    else:
+        report = Report(loaded=list(checkpoint), nbytes=checkpoint.nbytes)
+    if dtype is not None and (casts := cast_weights(checkpoint, dtype, overflow)):
         checkpoint = replace(checkpoint, tensors={**checkpoint.tensors, **casts})
-    report = replace(report, cast=list(dict.fromkeys([*report.cast, *casts])), nbytes=checkpoint.nbytes)
+        report = replace(report, cast=list(dict.fromkeys([*report.cast, *casts])), nbytes=checkpoint.nbytes)
     return Conversion(checkpoint, report, plan)
