@@ -12,6 +12,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 import weightport as wp
+from weightport.core.dtypes import DTYPES
+from weightport.tensors.derived import External
 
 
 def mlp(seed=0):
@@ -180,6 +182,33 @@ def test_damage_in_the_last_tensor_is_found_before_the_first_write(tmp_path):
     assert_same(model, mlp(seed=1))
 
 
+@pytest.mark.parametrize("build", [mlp, lambda: mnn.Sequential(mnn.Linear(3, 4), mnn.BatchNorm(4), mnn.Linear(4, 2))])
+def test_damage_is_found_first_in_a_model_too_large_to_be_held_twice(tmp_path, monkeypatch, build):
+    monkeypatch.setattr("weightport.frameworks.filling._ROUND_BYTES", 1)
+    monkeypatch.setattr("weightport.frameworks.torch._BUFFERED_BYTES", 1)
+    path, model = tmp_path / "m.safetensors", build()
+    before = arrays(model)
+    wp.save(mlp(seed=1), path)
+    path.write_bytes(path.read_bytes()[:-1] + b"\x55")
+    with pytest.raises(wp.ChecksumError):
+        wp.load(path, into=model)
+    np.testing.assert_equal(arrays(model), before)
+
+
+def test_a_fresh_mlx_model_reads_each_tensor_once(monkeypatch):
+    monkeypatch.setattr("weightport.frameworks.filling._ROUND_BYTES", 1)
+    monkeypatch.setattr(mx, "get_active_memory", lambda: 0)  # As it is when no other model is alive.
+    reads = []
+
+    def fetch(_):
+        reads.append(1)
+        return np.ones(2, np.float32)
+
+    source = {name: External(fetch, (2,), DTYPES["float32"]) for name in ("weight", "bias")}
+    model, _ = wp.load(source, into=half_mlx(mnn.LayerNorm(2)))
+    assert len(reads) == 2 and model.bias.tolist() == [1, 1]
+
+
 def test_dtype_source_keeps_the_files_types_and_the_parameter_objects():
     model = mlp(seed=1)
     weight = model[0].weight
@@ -266,6 +295,11 @@ def test_plain_values_are_restored_beside_the_arrays(tmp_path):
         (mlp(), {"convention": "pytorch"}, "no convention 'pytorch'. Choose from: torch"),
         (mlp(), {"layers": {"*": "deconv"}}, "no layer type"),
         (nn.Linear(3, 4, device="meta"), {"device": "gpu0", "subtree": "0"}, "cannot use the device 'gpu0'"),
+        (nn.Linear, {}, "not the class Linear"),
+        (mlp(), {"convention": ["torch"]}, "no convention"),
+        (mlp(), {"layers": ["conv"]}, "`layers` maps path patterns"),
+        (mlp(), {"allow_missing": True}, "`allow_missing` takes a string or a list of strings, not True"),
+        (mlp(), {"strip": [0]}, "`strip` takes a string"),
         (mlp(), {"params": {"heads": 2}}, "need a recipe"),
     ],
 )

@@ -306,3 +306,11 @@ def test_a_handwritten_layer_may_keep_torchs_leaf_names():
     zeros = {name: np.zeros_like(array) for name, array in wp.open(reference).arrays().items()}
     model = nnx.Dict({name: nnx.Param(jnp.asarray(array)) for name, array in zeros.items()})
     np.testing.assert_equal(wp.open(wp.load(reference, into=model)[0]).arrays(), wp.open(reference).arrays())
+
+
+def test_a_bilinear_layer_swaps_its_inputs_for_mlx():
+    reference, (first, second) = nn.Bilinear(3, 3, 2), torch.randn(2, 5, 3)
+    model, _ = wp.load(reference, into=mnn.Bilinear(3, 3, 2))
+    assert_close(model(mx.array(first), mx.array(second)), reference(first, second).detach())
+    with pytest.raises(wp.LoadError, match="ambiguous"):
+        wp.load(wp.open(reference).arrays(), into=model)

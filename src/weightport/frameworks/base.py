@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,18 +16,21 @@ from weightport.tensors.strided import InMemory
 from weightport.tensors.tensor import Tensor
 
 Members = Iterable[tuple[Hashable, Any]]
+Pairs = Sequence[tuple[Any, Tensor]]
+"""A model's arrays, each with the tensor that is to take its place."""
+Commit = Callable[[], Sequence[Any]]
 
 
 class Adapter:
     """Handles the objects of some classes."""
 
     framework = "numpy"
+    is_module = False
 
 
 class Container(Adapter):
     """Objects that hold others under keys."""
 
-    is_module = False
     is_mutable = False
     has_settings = False
     """Whether the values inside that are not arrays configure a layer, and so are no part of its weights."""
@@ -46,13 +50,13 @@ class Container(Adapter):
         """A container that can be filled without changing this one."""
         return copy.deepcopy(container) if self.is_mutable else container
 
-    def concrete_twin(self, container: Any) -> Any:
+    def concrete_copy(self, container: Any, device: Any) -> Any:
         """What to fill in place of a mutable container that has abstract arrays."""
         return self.copy(container)
 
-    def unstored(self, container: Any) -> list[str]:
-        """The abstract arrays that `members` leaves out, which no file can fill."""
-        return []
+    def unstored(self, container: Any) -> dict[str, bool]:
+        """The abstract arrays that no file has, and for each whether `concrete_copy` can compute it."""
+        return {}
 
     def other_names(self, container: Any) -> list[dict[int, str]]:
         """Other ways in which files name the variables inside, each by the variables' ids."""
@@ -61,6 +65,10 @@ class Container(Adapter):
 
 class Box(Adapter):
     """Variables: objects that hold one value, and add nothing to its name."""
+
+    has_fixed_dtype = False
+    notifies_holder = False
+    """Whether the holder's `with_members` must run even though the box stays the same object."""
 
     def content(self, box: Any) -> Any:
         raise NotImplementedError
@@ -72,20 +80,6 @@ class Box(Adapter):
         return False
 
 
-class Device:
-    """Where arrays live. This one is host memory, in which a destination is a NumPy array of the carrier type."""
-
-    def check(self, tensors: Sequence[Tensor]) -> None:
-        """Raise now whatever `fill` would raise about the values."""
-        reading.check(tensors)
-
-    def fill(self, tensors: Sequence[Tensor], destinations: Sequence[Any]) -> None:
-        reading.fill(tensors, destinations)
-
-
-HOST = Device()
-
-
 class OnDevice(Tensor):
     """An array in an accelerator's memory."""
 
@@ -95,23 +89,6 @@ class OnDevice(Tensor):
     def address(self) -> int:
         """Where it begins, if it can be overwritten."""
         return -1
-
-
-class Landing:
-    """The parts of a tensor that this process needs, and the way that they become an array."""
-
-    parts: Sequence[Tensor]
-    device: Device = HOST
-    in_place = False
-    """Whether the destinations are the old array's own memory."""
-
-    def allocate(self) -> Sequence[Any]:
-        """A destination on the device for each part."""
-        raise NotImplementedError
-
-    def finish(self) -> Any:
-        """The array, once the destinations are filled."""
-        raise NotImplementedError
 
 
 class Arrays(Adapter):
@@ -142,8 +119,23 @@ class Arrays(Adapter):
         """The array's values, not copied if they are in host memory. Any thread may read the result."""
         raise NotImplementedError
 
-    def landing(self, like: Any, tensor: Tensor, device: Any) -> Landing:
-        """Prepare an array with `tensor`'s values and dtype. It goes where `like` is, or else on `device`."""
+    def is_overwritten(self, array: Any, type: DType) -> bool:
+        """Whether values of this type go into the array's own memory, and not into a new array."""
+        return False
+
+    def bytes_in_use(self) -> float:
+        """The most that replacing this library's arrays could free."""
+        return math.inf
+
+    def check(self, pairs: Pairs, device: Any) -> None:
+        """Raise whatever `stage` would raise about the values, and keep none of them."""
+        reading.check(tensor for _, tensor in pairs)
+
+    def stage(self, pairs: Pairs, device: Any) -> Commit:
+        """Read or check the tensors, changing none of the arrays. The function returned gives the filled arrays.
+
+        Each has its tensor's dtype and is where the old array was, or else on `device`.
+        """
         raise NotImplementedError
 
     def to_numpy(self, array: Any) -> np.ndarray:

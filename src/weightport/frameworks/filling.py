@@ -2,18 +2,21 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from weightport.core.errors import LoadError
-from weightport.frameworks.base import Device, Landing, OnDevice
+from weightport.frameworks.base import Arrays, OnDevice, Pairs
 from weightport.frameworks.slots import Slot, Template
-from weightport.frameworks.walking import Node, is_in_mutable_module, put
+from weightport.frameworks.walking import is_in_mutable_module, put
 from weightport.tensors.casts import cast
-from weightport.tensors.strided import InMemory
+from weightport.tensors.strided import InMemory, Stored
 from weightport.tensors.tensor import Tensor
 
-_ROUND_BYTES = 128 << 20  # New arrays are made this much at a time, so that the old ones go as they come.
+_ROUND_BYTES = 128 << 20  # A module's arrays are replaced this much at a time, so that the old go as the new come.
+
+Job = tuple[Sequence[Slot], Tensor]
+"""The slots of one tie, and what they are to hold."""
 
 
 def fill(template: Template, tensors: Mapping[str, Tensor], *, device: Any = None) -> Any:
@@ -22,13 +25,13 @@ def fill(template: Template, tensors: Mapping[str, Tensor], *, device: Any = Non
     Mutable modules and torch tensors are filled in place, and only once every value has passed its checks. Everything
     else comes back new, as does a module with abstract arrays. `device` is for arrays that have no place yet.
     """
-    _swap_in_twins(template)
-    given = ((tie, next((slot.name for slot in tie if slot.name in tensors), None)) for tie in template.ties())
-    jobs = [_Job.of(tie, name, tensors[name], device) for tie, name in given if name is not None]
-    if any(job.landing.in_place or job.replaces_array for job in jobs):
-        _check(jobs)
-    for members in _rounds(jobs):
-        put(_run(members))
+    _copy_abstract_modules(template, device)
+    first, *later = _rounds(_jobs(template, tensors))
+    unchecked = [job for jobs in later for job in jobs]  # The first round is checked as it is staged.
+    for library, group in _by_library(unchecked).items():
+        library.check(_pairs(group), device)
+    for jobs in (first, *later):
+        _run(jobs, device)
     return template.tree
 
 
@@ -41,10 +44,13 @@ def copy(model: Any) -> Any:
     return template.tree
 
 
-def apart_from(template: Template, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def copies_of_overwritten(template: Template, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Copies of those tensors that filling the template would overwrite while they are being read."""
-    live = {name: found for name, tensor in tensors.items() if (found := list(_addresses(tensor)))}
-    spans = (slot.library.overwritten_memory(slot.array) for slot in template.slots.values() if live)
+    others = ((name, tensor) for name, tensor in tensors.items() if not isinstance(tensor, Stored))
+    live = {name: found for name, tensor in others if (found := list(_addresses(tensor)))}
+    if not live:
+        return {}
+    spans = (slot.library.overwritten_memory(slot.array) for slot in template.slots.values())
     starts, stops = (sorted(ends) for ends in zip((0, 0), *((span.start, span.stop) for span in spans), strict=True))
     return {
         name: InMemory(tensors[name].numpy())
@@ -62,58 +68,69 @@ def _addresses(tensor: Tensor) -> Iterator[int]:
         yield from _addresses(source)
 
 
-def _swap_in_twins(template: Template) -> None:
-    modules = template.outermost_modules()
-    if abstract := [node for node, slots in modules.items() if any(slot.is_abstract for slot in slots)]:
-        put([(node, node.container.concrete_twin(node.value)) for node in abstract])
+def _copy_abstract_modules(template: Template, device: Any) -> None:
+    if abstract := template.abstract_modules():
+        put([(node, node.container.concrete_copy(node.value, device)) for node in abstract])
         template.take_apart(template.tree)
 
 
-@dataclass(frozen=True)
-class _Job:
-    slots: Sequence[Slot]
-    landing: Landing
-    replaces_array: bool
-    """Whether the new array takes the place of one in the user's own module."""
-
-    @classmethod
-    def of(cls, tie: Sequence[Slot], name: str, tensor: Tensor, device: Any) -> "_Job":
-        slot = tie[0]
-        if tensor.shape != slot.shape:
-            raise LoadError(f"{name!r} has the shape {list(tensor.shape)}, but the model expects {list(slot.shape)}.")
-        landing = slot.library.landing(slot.array, cast(tensor, slot.held_type(tensor.type), name), device)
-        return cls(tie, landing, is_in_mutable_module(slot.node) and not (slot.is_abstract or landing.in_place))
+def _jobs(template: Template, tensors: Mapping[str, Tensor]) -> Iterator[Job]:
+    for tie in template.ties:
+        for slot in tie:
+            if slot.name in tensors:
+                yield tie, _fitted(tensors[slot.name], slot)
+                break
 
 
-def _by_device(jobs: Sequence[_Job]) -> dict[Device, list[_Job]]:
-    groups: dict[Device, list[_Job]] = {}
+def _fitted(tensor: Tensor, slot: Slot) -> Tensor:
+    if tensor.shape != slot.shape:
+        raise LoadError(f"{slot.name!r} has the shape {list(tensor.shape)}, but the model expects {list(slot.shape)}.")
+    return tensor if tensor.type is slot.type else cast(tensor, slot.held_type(tensor.type), slot.name)
+
+
+def _rounds(jobs: Iterator[Job]) -> list[list[Job]]:
+    """Only the jobs that free memory wait for later rounds, because a checksummed tensor is then read twice."""
+    is_large = cache(lambda library: library.bytes_in_use() > _ROUND_BYTES)
+    rounds: list[list[Job]] = [[]]
+    size = 0
     for job in jobs:
-        groups.setdefault(job.landing.device, []).append(job)
+        (slot, *_), tensor = job
+        if not (is_large(slot.library) and _frees_memory(slot, tensor)):
+            rounds[0].append(job)
+            continue
+        if size >= _ROUND_BYTES:
+            rounds.append([])
+            size = 0
+        rounds[-1].append(job)
+        size += tensor.nbytes
+    return rounds
+
+
+def _frees_memory(slot: Slot, tensor: Tensor) -> bool:
+    """Whether a new array takes the place of one in the user's own module."""
+    library, old = slot.library, slot.array
+    return is_in_mutable_module(slot.node) and not (
+        library.is_overwritten(old, tensor.type) or library.is_abstract(old)
+    )
+
+
+def _run(jobs: Sequence[Job], device: Any) -> None:
+    staged = [(group, library.stage(_pairs(group), device)) for library, group in _by_library(jobs).items()]
+    changes = []
+    for group, commit in staged:
+        # The members of a tie may be distinct objects on the same memory. If that is overwritten, they stay so.
+        kept = {tie[0] for tie, new in group if len(tie) > 1 and tie[0].library.is_overwritten(tie[0].array, new.type)}
+        for (tie, _), array in zip(group, commit(), strict=True):
+            changes += [(slot.node, slot.array if tie[0] in kept else array) for slot in tie]
+    put(changes)
+
+
+def _by_library(jobs: Sequence[Job]) -> dict[Arrays, list[Job]]:
+    groups: dict[Arrays, list[Job]] = {}
+    for job in jobs:
+        groups.setdefault(job[0][0].library, []).append(job)
     return groups
 
 
-def _check(jobs: Sequence[_Job]) -> None:
-    for place, members in _by_device(jobs).items():
-        place.check([part for job in members for part in job.landing.parts])
-
-
-def _rounds(jobs: list[_Job]) -> Iterator[list[_Job]]:
-    """Takes the jobs out of the list, because they hold the old arrays."""
-    jobs.reverse()
-    while jobs:
-        members, size = [], 0
-        while jobs and size < _ROUND_BYTES:
-            members.append(jobs.pop())
-            if members[-1].replaces_array:
-                size += sum(part.nbytes for part in members[-1].landing.parts)
-        yield members
-        members.clear()
-
-
-def _run(jobs: Sequence[_Job]) -> Iterator[tuple[Node, Any]]:
-    for place, members in _by_device(jobs).items():
-        parts = [part for job in members for part in job.landing.parts]
-        place.fill(parts, [destination for job in members for destination in job.landing.allocate()])
-        for job in members:
-            array = job.landing.finish()
-            yield from ((slot.node, slot.array if job.landing.in_place else array) for slot in job.slots)
+def _pairs(jobs: Sequence[Job]) -> Pairs:
+    return [(tie[0].array, tensor) for tie, tensor in jobs]

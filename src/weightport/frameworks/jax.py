@@ -1,6 +1,6 @@
 """JAX arrays, typed PRNG keys, and the classes registered as pytrees."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import jax
@@ -11,8 +11,9 @@ from weightport.core.dtypes import DType, dtype_of
 from weightport.core.errors import FormatError, LoadError
 from weightport.core.trees import ListIndex
 from weightport.frameworks.accelerators import xla
-from weightport.frameworks.base import Arrays, Box, Container, Landing, Members
+from weightport.frameworks.base import Arrays, Box, Commit, Container, Members, Pairs
 from weightport.frameworks.shards import Shard, Sharded
+from weightport.tensors import reading
 from weightport.tensors.regions import Region, Shape, whole
 from weightport.tensors.strided import InMemory
 from weightport.tensors.tensor import Tensor
@@ -36,10 +37,12 @@ def _one_level(container: Any) -> tuple[list[tuple[Hashable, Any]], Any]:
 
 def _key(entry: Any) -> Hashable:
     match entry:
-        case jax.tree_util.SequenceKey() | jax.tree_util.FlattenedIndexKey():
-            return ListIndex(entry.idx if hasattr(entry, "idx") else entry.key)
         case jax.tree_util.GetAttrKey():
             return entry.name
+        case jax.tree_util.SequenceKey():
+            return ListIndex(entry.idx)
+        case jax.tree_util.FlattenedIndexKey():
+            return ListIndex(entry.key)
     return getattr(entry, "key", entry)
 
 
@@ -59,7 +62,8 @@ class JaxArrays(Arrays):
     framework = "jax"
 
     def describe(self, array: Any) -> tuple[Shape, DType]:
-        return super().describe(jax.eval_shape(jax.random.key_data, array) if _is_key(array) else array)
+        bits = jax.eval_shape(jax.random.key_data, array) if _is_key(array) else array
+        return bits.shape, dtype_of(bits.dtype)
 
     def is_abstract(self, array: Any) -> bool:
         return isinstance(array, jax.ShapeDtypeStruct)
@@ -82,26 +86,40 @@ class JaxArrays(Arrays):
     def to_numpy(self, array: Any) -> np.ndarray:
         return np.asarray(_bits(array))
 
-    def landing(self, like: Any, tensor: Tensor, device: Any) -> Landing:
-        return _JaxLanding(like, tensor, _sharding(like, device))
+    def check(self, pairs: Pairs, device: Any) -> None:
+        reading.check(part.tensor for old, tensor in pairs for part in _NewArray(old, tensor, device).parts)
+
+    def stage(self, pairs: Pairs, device: Any) -> Commit:
+        new = [_NewArray(old, tensor, device) for old, tensor in pairs]
+        parts = [part for array in new for part in array.parts]
+        accelerators = set(filter(_is_accelerator, {part.place for part in parts}))
+        xla.load_onto_cpu([part for part in parts if part.place not in accelerators])
+        if accelerators:
+            xla.load_onto_accelerator([part for part in parts if part.place in accelerators])
+        return lambda: [array.assemble() for array in new]
 
 
-class _JaxLanding(Landing):
-    def __init__(self, like: Any, tensor: Tensor, sharding: Any) -> None:
-        self._like, self._shape, self._sharding = like, tensor.shape, sharding
-        self._regions = _regions(sharding, like.shape, tensor.shape)
-        self._cells = {region: xla.Cell(place) for place, region in self._regions.items()}  # Replicas are read once.
-        self.parts = [tensor.select(region) for region in self._cells]
-        self.device = xla.ACCELERATOR if _is_accelerator(next(iter(self._regions), None)) else xla.CPU
+class _NewArray:
+    """The parts of a tensor that this process needs to make an array like `old`."""
 
-    def allocate(self) -> Sequence[Any]:
-        return list(self._cells.values())
+    __slots__ = ("_by_place", "_old", "_shape", "_sharding", "parts")
 
-    def finish(self) -> Any:
+    def __init__(self, old: Any, tensor: Tensor, device: Any) -> None:
+        self._old, self._shape, self._sharding = old, tensor.shape, _sharding(old, device)
         if self._sharding is None:
-            return _in_kind_of(self._like, self._cells[self._regions[None]].array)
-        shards = [jax.device_put(self._cells[region].array, place) for place, region in self._regions.items()]
-        return _in_kind_of(self._like, jax.make_array_from_single_device_arrays(self._shape, self._sharding, shards))
+            self.parts = [xla.Part(tensor, None)]
+            return
+        regions = _regions(self._sharding, old.shape, tensor.shape)
+        places = {region: place for place, region in regions.items()}  # Replicas are read once.
+        parts = {region: xla.Part(tensor.select(region), place) for region, place in places.items()}
+        self._by_place = {place: parts[region] for place, region in regions.items()}
+        self.parts = list(parts.values())
+
+    def assemble(self) -> Any:
+        if self._sharding is None:
+            return _in_kind_of(self._old, self.parts[0].array)
+        shards = [jax.device_put(part.array, place) for place, part in self._by_place.items()]
+        return _in_kind_of(self._old, jax.make_array_from_single_device_arrays(self._shape, self._sharding, shards))
 
 
 def _is_key(array: Any) -> bool:
@@ -145,8 +163,6 @@ def _sharding_on(device: Any) -> Any:
 
 def _regions(sharding: Any, shape: Shape, stored_shape: Shape) -> dict[Any, Region]:
     """The region on each of this process's devices. A typed key is stored with more axes than it has."""
-    if sharding is None:
-        return {None: whole(stored_shape)}
     return {
         jax.sharding.SingleDeviceSharding(device, memory_kind=sharding.memory_kind): _region(index, stored_shape)
         for device, index in sharding.addressable_devices_indices_map(shape).items()

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -19,6 +19,7 @@ _REGISTERS = re.compile(
     r"_(layers|metrics|(non_)?trainable_variables|seed_generators|functional|operations.*|nodes.*|(in|out)bound_nodes"
     r"|(in|out)puts.*|losses.*|torch_params|modules|parameters|buffers|tracker|compile_.*|jax_state.*)|optimizer"
 )
+_SCALARS = {bool, int, float, str, type(None)}
 
 
 class KerasLayers(Container):
@@ -29,7 +30,7 @@ class KerasLayers(Container):
         members = dict(_graph_members(container)) if _is_graph(container) else {}
         seen = {id(part) for value in members.values() for part in _parts(value)}
         for name, value in (vars(container) | vars(container).get("_modules", {})).items():
-            if not _REGISTERS.fullmatch(name) and (parts := set(map(id, _parts(value)))):
+            if _may_hold_parts(value) and not _REGISTERS.fullmatch(name) and (parts := set(map(id, _parts(value)))):
                 is_private = name.startswith("_")
                 if not (is_private and parts <= seen):
                     members[name if name.lstrip("_") in members else name.lstrip("_")] = _plain(value)
@@ -42,6 +43,8 @@ class KerasLayers(Container):
         return members.items()
 
     def with_members(self, container: Any, changes: Mapping[Any, Any]) -> Any:
+        if isinstance(container, keras.layers.Normalization):
+            container.finalize_state()  # It runs on copies of its variables.
         return container
 
     def copy(self, container: Any) -> Any:
@@ -112,8 +115,7 @@ def _file_names(model: Any) -> dict[int, str]:
             return
         if isinstance(value, keras.Layer):
             seen.add(id(value))
-            for position, variable in enumerate(value._trainable_variables + value._non_trainable_variables):
-                names[id(variable)] = f"{path}vars.{position}"
+            names.update({id(variable): f"{path}vars.{key}" for key, variable in _stored_variables(value)})
             for name, child in saving_lib._walk_saveable(value):
                 visit(child, f"{path}{name}.", seen)
         elif isinstance(value, list | tuple | dict):
@@ -124,6 +126,24 @@ def _file_names(model: Any) -> dict[int, str]:
 
     visit(model, "", set())
     return names
+
+
+def _stored_variables(layer: Any) -> Iterable[tuple[Any, Any]]:
+    """A layer's own variables under their keys in Keras's files. A quantized layer has an order of its own."""
+    variables = layer._trainable_variables + layer._non_trainable_variables
+    if not variables:
+        return ()
+    store: dict[str, Any] = {}
+    layer.save_own_variables(store)
+    if not all(isinstance(value, keras.Variable) for value in store.values()):
+        # The first entry is computed: the kernel, with any LoRA update merged into it.
+        store["0"] = getattr(layer, "_kernel", getattr(layer, "_embeddings", variables[0]))
+    return store.items()
+
+
+def _may_hold_parts(value: Any) -> bool:
+    """A quick test that spares most of a layer's many attributes the full one."""
+    return type(value) not in _SCALARS and not (isinstance(value, list | dict) and not value)
 
 
 def _parts(value: Any) -> Iterator[Any]:
@@ -153,6 +173,7 @@ class KerasOptimizers(Container):
 
 class KerasVariables(Box):
     framework = "keras"
+    has_fixed_dtype = notifies_holder = True
 
     def content(self, box: Any) -> Any:
         # Other backends' arrays go through NumPy.

@@ -7,6 +7,7 @@ from typing import Any
 _LIBRARIES = ("torch", "mlx", "flax", "haiku", "equinox", "keras")
 _KINDS = {
     "linear": r"Linear|Dense|LinearGeneral|DenseGeneral|EinsumDense",
+    "bilinear": r"Bilinear",
     "conv": r"Conv([123N][dD])?",
     "depthwise_conv": r"DepthwiseConv[123]D",
     "conv_transpose": r"ConvTranspose([123]d)?|Conv[123N]DTranspose",
@@ -17,6 +18,7 @@ _KINDS = {
     "instance_norm": r"InstanceNorm([123]d)?",
     "batch_norm": r"(Sync)?BatchNorm([123]d)?|BatchNormalization",
     "attention": r"Multi[hH]ead(DotProduct)?Attention",
+    "rnn": r"(torch|mlx)\.RNN(Cell)?|SimpleCell|SimpleRNN(Cell)?",  # Elsewhere `RNN` runs any cell.
     "lstm": r"(Optimized)?LSTM(Cell)?",
     "gru": r"GRU(Cell)?",
     "dropout": r"Dropout([123]d)?",
@@ -31,5 +33,6 @@ def kind(module: Any) -> str | None:
 
 @lru_cache(maxsize=1024)
 def _kind_of_class(cls: type) -> str | None:
-    names = [base.__name__ for base in cls.__mro__ if str(base.__module__).partition(".")[0] in _LIBRARIES]
+    bases = ((str(base.__module__).partition(".")[0], base.__name__) for base in cls.__mro__)
+    names = [text for library, name in bases if library in _LIBRARIES for text in (name, f"{library}.{name}")]
     return next((kind for name in names for kind, pattern in _KINDS.items() if re.fullmatch(pattern, name)), None)

@@ -49,7 +49,7 @@ def checkpoint(model: Any, *, settings: bool = False) -> Checkpoint:
 def module_framework(template: Template) -> str | None:
     """The framework whose modules hold all the arrays, if there is one."""
     owners = {slot.node.owner for slot in template.slots.values()} or {template.root}
-    found = {owner.adapter.framework if owner and owner.is_module and owner.adapter else None for owner in owners}
+    found = {owner.container.framework if owner and owner.is_module else None for owner in owners}
     return found.pop() if len(found) == 1 else None
 
 

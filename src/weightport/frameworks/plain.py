@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ import numpy as np
 from weightport.core import trees
 from weightport.core.dtypes import DType
 from weightport.core.errors import FormatError
-from weightport.frameworks.base import Arrays, Container, Landing, Members
+from weightport.frameworks.base import Arrays, Commit, Container, Members, Pairs
+from weightport.tensors.reading import read_arrays
 from weightport.tensors.regions import Shape
 from weightport.tensors.strided import InMemory
 from weightport.tensors.tensor import Tensor
@@ -50,20 +51,9 @@ class NumpyArrays(Arrays):
     def to_numpy(self, array: Any) -> np.ndarray:
         return np.asarray(array)
 
-    def landing(self, like: Any, tensor: Tensor, device: Any) -> Landing:
-        return _NumpyLanding(tensor, is_scalar=isinstance(like, np.generic))
-
-
-class _NumpyLanding(Landing):
-    def __init__(self, tensor: Tensor, is_scalar: bool) -> None:
-        self.parts, self._is_scalar = [tensor], is_scalar
-
-    def allocate(self) -> Sequence[Any]:
-        self._array = np.empty(self.parts[0].shape, self.parts[0].dtype)
-        return [self._array.view(self.parts[0].type.carrier)]
-
-    def finish(self) -> Any:
-        return self._array[()] if self._is_scalar else self._array
+    def stage(self, pairs: Pairs, device: Any) -> Commit:
+        arrays = zip(pairs, read_arrays([tensor for _, tensor in pairs]), strict=True)
+        return lambda: [array[()] if isinstance(old, np.generic) else array for (old, _), array in arrays]
 
 
 class LazyTensors(NumpyArrays):

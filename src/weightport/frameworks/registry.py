@@ -19,7 +19,7 @@ _CLASSES = (
     ("keras", "Variable", "keras", "KerasVariables"),
     ("keras", "Layer", "keras", "KerasLayers"),  # Before torch: under that backend a layer is a torch module too.
     ("keras", "Optimizer", "keras", "KerasOptimizers"),
-    ("torch.nn", "Module", "torch", "TorchModules"),
+    ("torch.nn", "Module", "torch_modules", "TorchModules"),
     ("mlx.nn", "Module", "mlx", "MlxModules"),
     ("flax.nnx", "Variable", "nnx", "NnxVariables"),
     ("flax.nnx", "Pytree", "nnx", "NnxModules"),
@@ -35,12 +35,12 @@ _CLASSES = (
 def adapter_for(value: Any) -> Adapter | None:
     """None for a value that neither is nor holds an array."""
     cls: type = type(value)
-    if cls is tuple and tuple(map(_class_name, value[:3])) == ("EquinoxModules", "EquinoxStates"):
+    if cls is tuple and len(value) == 2 and tuple(map(_adapter_name, value)) == ("EquinoxModules", "EquinoxStates"):
         return _adapter("equinox", "EquinoxPairs")
     return _for_class(cls)
 
 
-def _class_name(value: Any) -> str:
+def _adapter_name(value: Any) -> str:
     cls: type = type(value)
     return type(_for_class(cls)).__name__
 

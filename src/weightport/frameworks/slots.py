@@ -1,21 +1,20 @@
 """The places in a model or tree that hold arrays."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import cached_property
+from typing import Any
 
 from weightport.core.dtypes import DType
 from weightport.core.errors import CastError, FormatError
 from weightport.core.trees import TreePath, name_of
-from weightport.frameworks.base import Arrays, Box, Container
+from weightport.frameworks.base import Arrays, Container
 from weightport.frameworks.walking import Node, is_in_mutable_module, leaves, put
 from weightport.tensors.regions import Shape
 from weightport.tensors.tensor import Tensor
 
-Answer = TypeVar("Answer")
 
-
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)  # Not frozen, which makes one five times as slow to build.
 class Slot:
     """A place for an array. A typed PRNG key has the shape and type of its key data."""
 
@@ -32,31 +31,36 @@ class Slot:
 
     @property
     def is_abstract(self) -> bool:
-        return self.library.is_abstract(self.array)
+        return self.library.is_abstract(self.node.value)
 
     @property
     def is_random_state(self) -> bool:
         """Whether it is a module's dropout stream, which no other framework has a use for."""
-        box = self.node.parent
-        return box is not None and isinstance(box.adapter, Box) and box.adapter.is_random_state(box.value)
+        box = self.node.box
+        return box is not None and box.adapter.is_random_state(box.value)
 
     @property
     def tie(self) -> Hashable:
         """Equal for the slots that are one parameter."""
-        holder = self.node.parent
-        if holder is not None and isinstance(holder.adapter, Box) and is_in_mutable_module(holder):
-            return id(holder.value)
-        is_tied = self.library.has_ties and (self.library.framework == "torch" or self.node.owner is not None)
-        return self.library.identity(self.array) if is_tied else self
+        node, library = self.node, self.library
+        if node.box is not None and is_in_mutable_module(node):
+            return id(node.box.value)
+        is_tied = library.has_ties and (node.owner is not None or library.framework == "torch")
+        return library.identity(node.value) if is_tied else self
 
     def tensor(self) -> Tensor:
         """The values as they are now, not copied if they are in host memory."""
         if self.is_abstract:
             return _Abstract(self.name, self.shape, self.type)
-        return _asked(self.library.tensor, self.name, self.array)
+        try:
+            return self.library.tensor(self.node.value)
+        except FormatError as error:
+            raise _unusable(self.name, error) from None
 
     def held_type(self, type: DType) -> DType:
         """The type in which values of `type` would be kept here. JAX narrows those of 64 bits unless told otherwise."""
+        if self.node.box is not None and self.node.box.adapter.has_fixed_dtype:
+            return self.type
         if type.kind == "packed":
             raise CastError(f"{self.name!r} is packed as {type}. Load it with dequantize=True.")
         if (held := self.library.held_type(type)) is None:
@@ -86,6 +90,7 @@ class Template:
         self.take_apart(tree)
 
     def take_apart(self, tree: Any) -> None:
+        vars(self).clear()
         self.root = Node(tree)
         self.leaves = leaves(self.root)
         self.slots: dict[str, Slot] = {}
@@ -95,7 +100,10 @@ class Template:
         """The like inside modules, where they configure a layer: a dropout rate, an activation function."""
         for name, (path, node) in self.leaves.items():
             if isinstance(node.adapter, Arrays):
-                shape, type = _asked(node.adapter.describe, name, node.value)
+                try:
+                    shape, type = node.adapter.describe(node.value)
+                except FormatError as error:
+                    raise _unusable(name, error) from None
                 self.slots[name] = Slot(name, path, shape, type, node, node.adapter)
             elif _is_setting(node):
                 self.settings[name] = node.value
@@ -106,6 +114,7 @@ class Template:
     def tree(self) -> Any:
         return self.root.value
 
+    @cached_property
     def ties(self) -> list[list[Slot]]:
         """The slots, grouped by the parameter that they hold."""
         groups: dict[Hashable, list[Slot]] = {}
@@ -118,12 +127,17 @@ class Template:
         others = self.values | self.settings
         return {name: value for name, value in others.items() if isinstance(value, int | float | complex)}
 
-    def unstored(self) -> list[str]:
-        """The abstract arrays that are no slots, because the framework does not save them."""
-        names = []
-        for node, slots in self.outermost_modules().items():
-            names += [name_of((*slots[0].path[:-1], name)) for name in node.container.unstored(node.value)]
-        return names
+    def unstored(self) -> dict[str, bool]:
+        """The abstract arrays that the framework does not save, and for each whether filling computes it."""
+        found: dict[str, bool] = {}
+        for node, arrays in self._unstored.items():
+            path = [step.key for step in node.lineage() if step.parent][::-1]
+            found |= {name_of((*path, name)): is_computed for name, is_computed in arrays.items()}
+        return found
+
+    @cached_property
+    def _unstored(self) -> dict[Node, dict[str, bool]]:
+        return {node: node.container.unstored(node.value) for node in self.outermost_modules()}
 
     def jax_order(self) -> list[str]:
         """The leaves' names in the order in which JAX flattens the tree, which sorts the keys of dicts."""
@@ -137,19 +151,17 @@ class Template:
     def other_names(self) -> list[dict[str, str]]:
         """Other complete spellings of the slots' names, such as those in the framework's own files."""
         spellings = self.root.container.other_names(self.tree) if self.root.is_module else []
-        boxes = {name: slot.node.parent and slot.node.parent.value for name, slot in self.slots.items() if spellings}
+        boxes = {name: slot.node.box and slot.node.box.value for name, slot in self.slots.items() if spellings}
         return [{name: spelling.get(id(box), name) for name, box in boxes.items()} for spelling in spellings]
 
-    def outermost_modules(self) -> dict[Node, list[Slot]]:
-        """The mutable modules that no other holds, each with its slots."""
-        found: dict[Node, list[Slot]] = {}
-        for slot in self.slots.values():
-            module, node = None, slot.node
-            while node.owner is not None:
-                module, node = (node.owner if is_in_mutable_module(node) else module), node.owner
-            if module is not None:
-                found.setdefault(module, []).append(slot)
-        return found
+    def outermost_modules(self) -> list[Node]:
+        """The mutable modules that no other holds."""
+        return [self.root] if _is_mutable_module(self.root) else _outermost_modules(self.slots.values())
+
+    def abstract_modules(self) -> list[Node]:
+        """Those of the outermost mutable modules that have abstract arrays."""
+        holders = set(_outermost_modules(slot for slot in self.slots.values() if slot.is_abstract))
+        return [node for node, arrays in self._unstored.items() if any(arrays.values()) or node in holders]
 
     def put(self, values: Mapping[str, Any]) -> Any:
         """Put these objects at these leaves and return the tree. Only mutable modules are changed in place."""
@@ -157,16 +169,26 @@ class Template:
         return self.tree
 
 
-def _asked(question: Callable[[Any], Answer], name: str, array: Any) -> Answer:
-    try:
-        return question(array)
-    except FormatError as error:
-        raise FormatError(f"{name!r} cannot be used: {error}") from None
+def _outermost_modules(slots: Iterable[Slot]) -> list[Node]:
+    found: dict[Node, None] = {}
+    for owner in dict.fromkeys(slot.node.owner for slot in slots):
+        around = owner.lineage() if owner else ()
+        if mutable := list(filter(_is_mutable_module, around)):
+            found[mutable[-1]] = None
+    return list(found)
+
+
+def _is_mutable_module(node: Node) -> bool:
+    return node.is_module and node.container.is_mutable
+
+
+def _unusable(name: str, error: FormatError) -> FormatError:
+    return FormatError(f"{name!r} cannot be used: {error}")
 
 
 def _is_setting(node: Node) -> bool:
     module = node if node.is_module else node.owner
-    is_variable = node.parent is not None and isinstance(node.parent.adapter, Box) and node.value is not None
+    is_variable = node.box is not None and node.value is not None
     return module is not None and module.container.has_settings and not is_variable
 
 

@@ -1,70 +1,32 @@
-"""PyTorch."""
+"""PyTorch's tensors. They are overwritten where they lie, unless they are abstract or change their dtype."""
 
-import copy
 import sys
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from weightport.core.dtypes import DType
+from weightport.core.dtypes import DTYPES, DType, dtype_of
 from weightport.core.errors import FormatError, LoadError
 from weightport.frameworks import dtensor
 from weightport.frameworks.accelerators import cuda
-from weightport.frameworks.base import HOST, Arrays, Container, Landing, Members
+from weightport.frameworks.base import Arrays, Commit, Pairs
 from weightport.frameworks.shards import Shard, Sharded
 from weightport.storage import system
-from weightport.tensors.regions import Shape, whole
+from weightport.tensors import reading
+from weightport.tensors.regions import Shape
 from weightport.tensors.strided import InMemory
 from weightport.tensors.tensor import Tensor
 
-
-class TorchModules(Container):
-    framework = "torch"
-    is_module = is_mutable = True
-
-    def members(self, container: Any) -> Members:
-        # Only the state dict knows what hooks rename, and what a module keeps besides parameters and buffers.
-        return container.state_dict(keep_vars=True).items()
-
-    def modules(self, container: Any) -> Iterable[tuple[str, Any]]:
-        return container.named_modules(remove_duplicate=False)
-
-    def with_members(self, container: Any, changes: Mapping[Any, Any]) -> Any:
-        state = container.state_dict(keep_vars=True)
-        places: dict[int, list[tuple[Any, str]]] = {}
-        for module in container.modules():
-            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-                places.setdefault(id(tensor), []).append((module, name))
-        computed = {name: value for name, value in changes.items() if id(state[name]) not in places}
-        for key in changes.keys() - computed.keys():
-            for module, name in places[id(state[key])]:
-                if changes[key] is not state[key]:
-                    setattr(module, name, changes[key])
-        if computed:
-            container.load_state_dict(state | dict(changes))
-        return container
-
-    def copy(self, container: Any) -> Any:
-        return _copy_sharing(container, [])
-
-    def concrete_twin(self, container: Any) -> Any:
-        tensors = [*container.parameters(), *container.buffers()]
-        # FSDP forbids copies.
-        return container if any(map(_is_distributed, tensors)) else _copy_sharing(container, tensors)
-
-    def unstored(self, container: Any) -> list[str]:
-        abstract = [(name, buffer) for name, buffer in container.named_buffers() if buffer.is_meta]
-        stored = {id(value) for _, value in self.members(container)} if abstract else ()
-        return [name for name, buffer in abstract if id(buffer) not in stored]
-
-
-def _copy_sharing(model: Any, tensors: list[Any]) -> Any:
-    # Results of an earlier run, such as the weight under `weight_norm`, cannot be copied.
-    attributes = (value for module in model.modules() for value in vars(module).values())
-    results = [value for value in attributes if torch.is_tensor(value) and not value.is_leaf]
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors + results})
+_BUFFERED_BYTES = 8 << 20  # Up to here, holding the values until all have passed is quicker than reading them twice.
+_CPU = torch.device("cpu")
+_PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+_PLACEHOLDERS = ("int2", "uint2", "int4", "uint4")  # Torch names these dtypes, but cannot compute with them.
+_TORCH_DTYPES = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name) and name not in _PLACEHOLDERS}
+_TYPES = {dtype: DTYPES[name] for name, dtype in _TORCH_DTYPES.items()}
 
 
 class TorchArrays(Arrays):
@@ -72,93 +34,145 @@ class TorchArrays(Arrays):
     has_ties = True
 
     def describe(self, array: Any) -> tuple[Shape, DType]:
-        if torch.nn.parameter.is_lazy(array):
+        is_subclass = type(array) not in _PLAIN_CLASSES
+        if is_subclass and torch.nn.parameter.is_lazy(array):
             raise FormatError("its lazy module has no shape yet. Run the model once first.")
-        is_wrapper = type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not _is_distributed(
-            array
-        )
-        if array.layout != torch.strided or array.is_quantized or array.is_nested or is_wrapper:
+        if array.layout != torch.strided or array.is_nested or array.is_quantized or (is_subclass and _wraps(array)):
             raise FormatError("it is sparse, nested or quantized. Turn it into a plain dense tensor first.")
-        return super().describe(array)
+        return tuple(array.shape), _TYPES.get(array.dtype) or dtype_of(array.dtype)
 
     def is_abstract(self, array: Any) -> bool:
         return array.is_meta
 
     def identity(self, array: Any) -> Hashable:
-        if _is_distributed(array) or array.is_meta or not array.numel():
-            return id(array)
-        return array.device, array.data_ptr(), array.dtype, array.shape, array.stride()
+        address = not is_distributed(array) and array.data_ptr()  # Abstract and empty tensors have none.
+        return (address, array.get_device(), array.dtype, array.shape, array.stride()) if address else id(array)
 
     def overwritten_memory(self, array: Any) -> range:
         storage = _local(array).untyped_storage()
         return range(0) if array.is_meta else range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
 
     def held_type(self, type: DType) -> DType | None:
-        is_held = hasattr(torch, type.name) and type.name not in ("int2", "uint2", "int4", "uint4")
-        return type if is_held else None
+        return type if type.name in _TORCH_DTYPES else None
 
     def tensor(self, array: Any) -> Tensor:
-        shape, type = self.describe(array)
-        local = _local(array).resolve_conj().resolve_neg()
-        if not _is_distributed(array):
+        type = _TYPES.get(array.dtype) or self.describe(array)[1]
+        local = _local(array).detach().resolve_conj().resolve_neg()
+        if not is_distributed(array):
             return _on_one_device(local, type)
         is_original = dtensor.is_original(array)
         shards = [Shard(region, _on_one_device(local[at], type), is_original) for region, at in dtensor.pieces(array)]
-        return Sharded(shards, shape, type)
+        return Sharded(shards, tuple(array.shape), type)
 
-    def landing(self, like: Any, tensor: Tensor, device: Any) -> Landing:
-        return _TorchLanding(like, tensor, _place(like, device))
+    def is_overwritten(self, array: Any, type: DType) -> bool:
+        return array.dtype is _TORCH_DTYPES[type.name] and _is_writable(_local(array))
+
+    def check(self, pairs: Pairs, device: Any) -> None:
+        parts: dict[Any, list[Tensor]] = defaultdict(list)
+        for old, tensor in pairs:
+            parts[place_of(old, device)] += [part for part, _ in _local_parts(old, tensor)]
+        for place, tensors in parts.items():
+            _reader(place).check(tensors)
+
+    def stage(self, pairs: Pairs, device: Any) -> Commit:
+        reads: dict[tuple[Any, bool], _Reads] = defaultdict(_Reads)
+        results = []
+        for old, tensor in pairs:
+            place, in_place = place_of(old, device), self.is_overwritten(old, tensor.type)
+            local = _local(old).detach() if in_place else _empty(_local(old).shape, tensor.type, place)
+            reads[place, in_place].add(old, tensor, _host_view(local, tensor.type) if _is_host(place) else local)
+            results.append((old, None if in_place else local))
+        writes = []
+        for (place, in_place), group in reads.items():
+            if in_place:
+                writes.append(group.deferred(place))
+            else:
+                _reader(place).fill(group.tensors, group.destinations)
+        return partial(_commit, writes, results)
 
 
-class _TorchLanding(Landing):
-    def __init__(self, like: Any, tensor: Tensor, place: Any) -> None:
-        self._like, self._local, self._type, self._place = like, _local(like), tensor.type, place
-        self._pieces = dtensor.pieces(like) if _is_distributed(like) else [(whole(tensor.shape), (...,))]
-        self.parts = [tensor.select(region) for region, _ in self._pieces]
-        self.device = HOST if _is_host(place) else cuda.TorchDevice(place)
-        self.in_place = like.dtype == getattr(torch, tensor.type.name) and _is_writable(self._local)
+class _Reads:
+    """Tensors, and the memory on one device that each goes to."""
 
-    def allocate(self) -> Sequence[Any]:
-        if not self.in_place:
-            self._local = _empty(self._local.shape, self._type, self._place)
-        memory = _host_view(self._local, self._type) if _is_host(self._place) else self._local
-        return [memory[at] for _, at in self._pieces]
+    def __init__(self) -> None:
+        self.tensors: list[Tensor] = []
+        self.destinations: list[Any] = []
 
-    def finish(self) -> Any:
-        if not self.in_place:
-            return _in_kind_of(self._like, self._local)
-        torch.autograd.graph.increment_version(self._like)
-        return self._like
+    def add(self, old: Any, tensor: Tensor, memory: Any) -> None:
+        for part, index in _local_parts(old, tensor):
+            self.tensors.append(part)
+            self.destinations.append(memory[index])
+
+    def deferred(self, place: Any) -> Callable[[], None]:
+        """Check the values now, and return the function that writes them."""
+        if _is_host(place) and sum(memory.nbytes for memory in self.destinations) <= _BUFFERED_BYTES:
+            buffers = [np.empty(memory.shape, memory.dtype) for memory in self.destinations]
+            reading.fill(self.tensors, buffers)
+            return partial(self._copy, buffers)
+        _reader(place).check(self.tensors)
+        return partial(_reader(place).fill, self.tensors, self.destinations)
+
+    def _copy(self, buffers: Sequence[np.ndarray]) -> None:
+        for memory, values in zip(self.destinations, buffers, strict=True):
+            memory[...] = values
 
 
-def _is_distributed(array: Any) -> bool:
+def _commit(writes: Sequence[Callable[[], None]], results: Sequence[tuple[Any, Any]]) -> list[Any]:
+    """`results` has each old tensor with its new local one, which is None if it is overwritten."""
+    for write in writes:
+        write()
+    torch.autograd.graph.increment_version([old for old, new in results if new is None])
+    return [old if new is None else _in_kind_of(old, new) for old, new in results]
+
+
+def _reader(place: Any) -> Any:
+    return reading if _is_host(place) else cuda.TorchDevice(place)
+
+
+def _local_parts(old: Any, tensor: Tensor) -> list[tuple[Tensor, Any]]:
+    """What this process needs of a tensor, each part with its index in the local one."""
+    if not is_distributed(old):
+        return [(tensor, ...)]
+    return [(tensor.select(region), index) for region, index in dtensor.pieces(old)]
+
+
+def _wraps(array: Any) -> bool:
+    """Whether a subclass keeps its values in other tensors, as quantized ones do."""
+    return type(array).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ and not is_distributed(array)
+
+
+def is_distributed(array: Any) -> bool:
+    if type(array) in _PLAIN_CLASSES:
+        return False
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(array, module.DTensor)
 
 
 def _local(array: Any) -> Any:
-    return (array._local_tensor if _is_distributed(array) else array).detach()
+    return array._local_tensor if is_distributed(array) else array
 
 
 def _is_writable(array: Any) -> bool:
-    is_broadcast = any(stride == 0 and size > 1 for stride, size in zip(array.stride(), array.shape, strict=True))
+    strides = array.stride()
+    is_broadcast = 0 in strides and any(size > 1 for size, step in zip(array.shape, strides, strict=True) if not step)
     return not (array.is_meta or is_broadcast or array.is_conj() or array.is_neg())
 
 
-def _place(like: Any, device: Any) -> Any:
+def place_of(like: Any, device: Any) -> Any:
+    """Where a tensor is, or where it goes if it is abstract."""
     if not like.is_meta:
         return _local(like).device
     if device is None:
-        device = like.device_mesh.device_type if _is_distributed(like) else torch.get_default_device()
+        device = like.device_mesh.device_type if is_distributed(like) else torch.get_default_device()
     try:
         place = torch.empty(0, device=device).device  # This says which of several GPUs is the current one.
     except (RuntimeError, AssertionError, TypeError) as error:
         raise LoadError(f"Torch cannot use the device {device!r}: {error}") from error
-    return torch.device("cpu") if place.type == "meta" else place
+    return _CPU if place.type == "meta" else place
 
 
 def _empty(shape: Shape, type: DType, place: Any) -> Any:
-    array = torch.empty(shape, dtype=getattr(torch, type.name), device=place)
+    array = torch.empty(shape, dtype=_TORCH_DTYPES[type.name], device=place)
     if array.is_cpu:
         system.prefer_huge_pages(array.data_ptr(), array.nbytes)
     return array
@@ -166,20 +180,22 @@ def _empty(shape: Shape, type: DType, place: Any) -> Any:
 
 def _in_kind_of(like: Any, local: Any) -> Any:
     """A new local tensor as a parameter or a DTensor, if `like` is one."""
-    array = dtensor.around(local, like) if _is_distributed(like) else local
+    array = dtensor.around(local, like) if is_distributed(like) else local
     requires_grad = like.requires_grad and (array.is_floating_point() or array.is_complex())
     if not isinstance(like, torch.nn.Parameter):
         return array.requires_grad_(requires_grad)
-    if like.is_meta or _is_distributed(like):
+    if like.is_meta or is_distributed(like):
         parameter = torch.nn.Parameter(array, requires_grad)
         vars(parameter).update(vars(like))
         return parameter
     like.requires_grad_(requires_grad).data = array  # The same object, which an optimizer may hold.
+    if like.grad is not None:
+        like.grad.data = like.grad.to(array.dtype)
     return like
 
 
 def _is_host(place: Any) -> bool:
-    return place.type == "cpu"
+    return place == _CPU
 
 
 def _on_one_device(array: Any, type: DType) -> Tensor:
@@ -190,4 +206,4 @@ def _on_one_device(array: Any, type: DType) -> Tensor:
 
 def _host_view(array: Any, type: DType) -> np.ndarray:
     """A CPU tensor's memory, as an array of the type's carrier."""
-    return array.view(getattr(torch, type.carrier.name)).numpy()
+    return (array if type.is_native else array.view(_TORCH_DTYPES[f"uint{8 * type.itemsize}"])).numpy()

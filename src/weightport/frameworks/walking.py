@@ -1,5 +1,6 @@
 """Walks any mix of containers, modules and arrays, and puts new values back where the old ones were."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,23 +13,22 @@ from weightport.frameworks.registry import adapter_for
 class Node:
     """A value and its place in a tree."""
 
-    __slots__ = ("adapter", "depth", "key", "owner", "parent", "value")
+    __slots__ = ("adapter", "box", "depth", "is_module", "key", "owner", "parent", "value")
 
     def __init__(self, value: Any, parent: "Node | None" = None, key: Hashable = None) -> None:
         self.value, self.parent, self.key = value, parent, key
-        self.adapter = adapter_for(value)
+        self.adapter = adapter = adapter_for(value)
+        self.is_module = adapter is not None and adapter.is_module
         self.depth: int = 0 if parent is None else parent.depth + 1
         self.owner: Node | None = parent and (parent if parent.is_module else parent.owner)
         """The innermost module around it."""
+        self.box: Any = None
+        """The node of the variable whose value this is."""
 
     @property
     def container(self) -> Container:
         assert isinstance(self.adapter, Container)
         return self.adapter
-
-    @property
-    def is_module(self) -> bool:
-        return isinstance(self.adapter, Container) and self.adapter.is_module
 
     def lineage(self) -> Iterator["Node"]:
         """This node and those around it, outwards."""
@@ -38,16 +38,30 @@ class Node:
             node = node.parent
 
     def unboxed(self) -> "Node":
-        return Node(self.adapter.content(self.value), self).unboxed() if isinstance(self.adapter, Box) else self
+        if not isinstance(self.adapter, Box):
+            return self
+        content = Node(self.adapter.content(self.value), self)
+        content.box = self
+        return content.unboxed()
 
-    def children(self) -> Iterator[tuple[Hashable, "Node"]] | None:
+    def children(self) -> list[tuple[Hashable, "Node"]] | None:
         if not isinstance(self.adapter, Container):
             return None
-        members = self.adapter.members(self.value)
-        if self.adapter.is_mutable:  # Only these can refer back to what holds them.
-            around = {id(node.value) for node in self.lineage()}
-            members = (member for member in members if id(member[1]) not in around)
-        return ((key, Node(member, self, key).unboxed()) for key, member in members)
+        found = []
+        for key, member in self.adapter.members(self.value):
+            child = Node(member, self, key)
+            if not (isinstance(child.adapter, Container) and child._refers_back()):
+                found.append((key, child.unboxed()))
+        return found
+
+    def _refers_back(self) -> bool:
+        """Whether this is a module's way to reach something that holds it."""
+        node = self.parent
+        if not (self.is_module or (node and node.is_module)):
+            return False
+        while node is not None and node.value is not self.value:
+            node = node.parent
+        return node is not None
 
 
 def leaves(root: Node) -> dict[str, tuple[TreePath, Node]]:
@@ -73,18 +87,19 @@ def modules(tree: Any) -> Iterator[tuple[str, Any]]:
 
 def put(values: Iterable[tuple[Node, Any]]) -> None:
     """Give nodes new values. What holds them is changed if it is mutable, and otherwise gets a new value in turn."""
-    levels: dict[int, dict[Node, dict[Hashable, Any]]] = {}
+    levels: defaultdict[int, defaultdict[Node, dict[Hashable, Any]]] = defaultdict(lambda: defaultdict(dict))
 
     def change(node: Node, value: Any) -> None:
         node.value = value
         if node.parent is not None:
-            levels.setdefault(node.parent.depth, {}).setdefault(node.parent, {})[node.key] = value
+            levels[node.depth][node.parent][node.key] = value
 
     for node, value in values:
         change(node, value)
     while levels:
         for holder, changes in levels.pop(max(levels)).items():
-            if (changed := _changed(holder, changes)) is not holder.value:
+            changed = _changed(holder, changes)
+            if changed is not holder.value or (isinstance(holder.adapter, Box) and holder.adapter.notifies_holder):
                 change(holder, changed)
 
 

@@ -1,6 +1,6 @@
 """`weightport.load`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Unpack
 
@@ -8,17 +8,16 @@ from weightport import frameworks
 from weightport.core.collection import collector_paused
 from weightport.core.errors import LoadError
 from weightport.frameworks import Template
-from weightport.frameworks.filling import apart_from
+from weightport.frameworks.filling import copies_of_overwritten
 from weightport.sources.open import OpenOptions, borrow
 from weightport.tensors.casts import Overflow
 from weightport.tensors.checkpoint import Checkpoint
 from weightport.tensors.report import Report
-from weightport.transfer.loading import layouts, origins, renaming
+from weightport.transfer.loading import bookkeeping, layouts, origins, renaming
 from weightport.transfer.loading.matching import Match, Policy, match
+from weightport.transfer.loading.options import Texts, check_layout_options, text_list
 from weightport.transfer.loading.supply import Supply
 from weightport.transfer.preparing import prepare
-
-Patterns = str | Iterable[str]
 
 
 @collector_paused()
@@ -32,12 +31,12 @@ def load(
     inverse: bool = False,
     accept_guesses: bool = False,
     subtree: str = "",
-    strip: str | Iterable[str] = (),
+    strip: Texts = (),
     convention: str | None = None,
     layers: Mapping[str, str] | None = None,
     strict: bool = True,
-    allow_missing: Patterns = (),
-    allow_unused: Patterns = (),
+    allow_missing: Texts = (),
+    allow_unused: Texts = (),
     dtype: Any = None,
     overflow: Overflow = "error",
     device: Any = None,
@@ -58,18 +57,18 @@ def load(
         dtype: "source" keeps the stored dtypes; a float type replaces the model's.
         device: where abstract arrays go.
     """
-    layouts.check_options(convention, layers or {})
+    check_layout_options(convention, layers or {})
+    segments = text_list(strip, "strip")
+    policy = _policy(allow_missing if strict else "*", allow_unused if strict else "*", dtype, overflow)
     template = _template(into)
-    allowed = (_listed(allow_missing), _listed(allow_unused)) if strict else (["*"], ["*"])
-    policy = Policy(*allowed, dtype, overflow)
     with borrow(source, **options) as opened:
-        whole = replace(opened, tensors={**opened.tensors, **apart_from(template, opened)})
+        whole = replace(opened, tensors={**opened.tensors, **copies_of_overwritten(template, opened)})
         steps = {"subtree": subtree, "recipe": recipe, "params": params, "config": config, "inverse": inverse}
-        prepared = prepare(whole, **steps, overflow=overflow, allow_unused=allowed[1])
+        prepared = prepare(whole, **steps, overflow=overflow, allow_unused=policy.allow_unused)
         if prepared.plan is not None and not accept_guesses:
             prepared.plan.require_accepted()
         supply = Supply.of(prepared.checkpoint) if prepared.plan is None else Supply.of_plan(prepared.plan)
-        supply = renaming.strip(supply.with_layers_of(whole), template, _listed(strip))
+        supply = renaming.strip(supply.with_layers_of(whole), template, segments)
         supply = _adapted(supply, layouts.Target(template, layers or {}), convention)
         return _write(match(supply, template, policy), template, device)
 
@@ -79,24 +78,28 @@ def load_into(
     checkpoint: Checkpoint,
     template: Template,
     *,
-    allow_missing: Patterns = (),
-    allow_unused: Patterns = (),
+    allow_missing: Texts = (),
+    allow_unused: Texts = (),
     dtype: Any = None,
 ) -> tuple[Any, Report]:
     """`load` for a checkpoint that has the template's own names and layouts."""
-    policy = Policy(_listed(allow_missing), _listed(allow_unused), dtype)
+    policy = _policy(allow_missing, allow_unused, dtype, "error")
     return _write(match(Supply.of(checkpoint), template, policy), template, None)
 
 
 def _template(model: Any) -> Template:
     template = Template(model)
     if template.root.adapter is None:
-        raise LoadError(f"`into` must be a model or a tree of arrays, not a {type(model).__name__}.")
+        raise LoadError(f"`into` must be a model or a tree of arrays, not {_described(model)}.")
     return template
 
 
-def _listed(names: str | Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
+def _described(value: Any) -> str:
+    return f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"
+
+
+def _policy(allow_missing: Texts, allow_unused: Texts, dtype: Any, overflow: Overflow) -> Policy:
+    return Policy(text_list(allow_missing, "allow_missing"), text_list(allow_unused, "allow_unused"), dtype, overflow)
 
 
 def _adapted(supply: Supply, target: layouts.Target, convention: str | None) -> Supply:
@@ -107,8 +110,10 @@ def _adapted(supply: Supply, target: layouts.Target, convention: str | None) -> 
         return supply  # A recipe has had its say.
     if checkpoint.format in ("npy-sequence", "npy") and not supply.tensors.keys() <= template.slots.keys():
         return renaming.name_by_position(supply, template)
+    if stated == "keras":
+        supply = bookkeeping.without_keras_optimizer(supply, template)
     supply = renaming.adapt_weight_norm(renaming.respell(supply, template), template)
-    return target.adapt(supply, stated)
+    return bookkeeping.with_the_models_counters(target.adapt(supply, stated), template)
 
 
 def _write(matched: Match, template: Template, device: Any) -> tuple[Any, Report]:

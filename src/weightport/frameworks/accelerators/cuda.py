@@ -11,7 +11,7 @@ import torch
 
 from weightport.core.dtypes import DType
 from weightport.frameworks.accelerators.staging import Staged
-from weightport.frameworks.base import Device, OnDevice
+from weightport.frameworks.base import OnDevice
 from weightport.tensors import blocks, kernels, reading
 from weightport.tensors.regions import Region, Shape, as_slices, extents, tiles
 from weightport.tensors.tensor import Tensor
@@ -22,7 +22,9 @@ _LANES = 8
 
 
 @dataclass(frozen=True)
-class TorchDevice(Device):
+class TorchDevice:
+    """`reading.check` and `reading.fill` for destinations on a GPU."""
+
     place: Any
 
     def check(self, tensors: Sequence[Tensor]) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from weightport.core.dtypes import dtype_of
 from weightport.core.threads import run_tasks
 from weightport.frameworks.accelerators.staging import Staged
-from weightport.frameworks.base import Device, OnDevice
+from weightport.frameworks.base import OnDevice
 from weightport.tensors import kernels, reading
 from weightport.tensors.regions import Region, Shape, as_slices
 from weightport.tensors.tensor import Tensor
@@ -22,42 +22,38 @@ _BATCH_BYTES = 128 << 20
 _ALIGNMENT = 64
 
 
-@dataclass
-class Cell:
-    """Receives an array on `place`, which is None for the default device."""
+@dataclass(eq=False, slots=True)
+class Part:
+    """A tensor on its way to one device. `place` is a sharding, or None for the default device."""
 
+    tensor: Tensor
     place: Any
     array: Any = None
 
 
-class _Cpu(Device):
-    def fill(self, tensors: Sequence[Tensor], destinations: Sequence[Cell]) -> None:
-        _send(reading.read_arrays(tensors), destinations)  # JAX adopts these aligned arrays without a copy.
+def load_onto_cpu(parts: Sequence[Part]) -> None:
+    _send(reading.read_arrays([part.tensor for part in parts]), parts)  # JAX adopts aligned arrays without a copy.
 
 
-class _Accelerator(Device):
-    def fill(self, tensors: Sequence[Tensor], destinations: Sequence[Cell]) -> None:
-        uploads = [_Upload(Staged.of(tensor), cell) for tensor, cell in zip(tensors, destinations, strict=True)]
-        # Compiling takes longer than loading, so every shape is done at once.
-        distinct = {upload.signature for upload in uploads if upload.needs_finishing}
-        run_tasks([partial(_compile, *signature) for signature in distinct])
-        # While the device takes what one buffer holds, the threads read into the other.
-        previous: Sequence[_Upload] = ()
-        for batch, buffer in zip(_batches(uploads), cycle([_Buffer(), _Buffer()])):
-            arrays = buffer.read([upload.staged.source for upload in batch])
-            _send(arrays, [upload.cell for upload in batch])
-            _settle(previous)
-            previous = batch
+def load_onto_accelerator(parts: Sequence[Part]) -> None:
+    uploads = [_Upload(Staged.of(part.tensor), part) for part in parts]
+    # Compiling takes longer than loading, so every shape is done at once.
+    distinct = {upload.signature for upload in uploads if upload.needs_finishing}
+    run_tasks([partial(_compile, *signature) for signature in distinct])
+    # While the device takes what one buffer holds, the threads read into the other.
+    previous: Sequence[_Upload] = ()
+    for batch, buffer in zip(_batches(uploads), cycle([_Buffer(), _Buffer()])):
+        arrays = buffer.read([upload.staged.source for upload in batch])
+        _send(arrays, [upload.part for upload in batch])
         _settle(previous)
-
-
-CPU, ACCELERATOR = _Cpu(), _Accelerator()
+        previous = batch
+    _settle(previous)
 
 
 @dataclass(frozen=True, eq=False)
 class _Upload:
     staged: Staged
-    cell: Cell
+    part: Part
 
     @property
     def needs_finishing(self) -> bool:
@@ -65,7 +61,7 @@ class _Upload:
 
     @property
     def signature(self) -> tuple[Any, Shape, str]:
-        source = jax.ShapeDtypeStruct(self.staged.source.shape, self.staged.source.dtype, sharding=self.cell.place)
+        source = jax.ShapeDtypeStruct(self.staged.source.shape, self.staged.source.dtype, sharding=self.part.place)
         return source, self.staged.order, self.staged.tensor.type.name
 
 
@@ -95,9 +91,9 @@ def _batches(uploads: Sequence[_Upload]) -> Iterator[Sequence[_Upload]]:
     yield uploads[first:]
 
 
-def _send(arrays: Sequence[np.ndarray], cells: Sequence[Cell]) -> None:
-    for cell, array in zip(cells, jax.device_put(arrays, [cell.place for cell in cells]), strict=True):
-        cell.array = array
+def _send(arrays: Sequence[np.ndarray], parts: Sequence[Part]) -> None:
+    for part, array in zip(parts, jax.device_put(arrays, [part.place for part in parts]), strict=True):
+        part.array = array
 
 
 def _settle(uploads: Sequence[_Upload]) -> None:
@@ -105,11 +101,11 @@ def _settle(uploads: Sequence[_Upload]) -> None:
     flags = {}
     for upload in uploads:
         if upload.needs_finishing:
-            upload.cell.array, flags[upload] = _finish(upload.cell.array, *upload.signature[1:])
+            upload.part.array, flags[upload] = _finish(upload.part.array, *upload.signature[1:])
     for upload, has_infinity in flags.items():
         if upload.staged.may_overflow and has_infinity:
-            _send([upload.staged.tensor.numpy()], [upload.cell])
-    jax.block_until_ready([upload.cell.array for upload in uploads])
+            _send([upload.staged.tensor.numpy()], [upload.part])
+    jax.block_until_ready([upload.part.array for upload in uploads])
 
 
 def _compile(*signature: Any) -> None:

@@ -1,5 +1,6 @@
 """What live layers show about their weights, and the record of it that our files keep."""
 
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -20,32 +21,44 @@ RANDOM_STATE = Layer("random_state")
 
 def of_model(template: Template, convention: str) -> dict[str, Layer]:
     """The layer around each array for which that can matter, by the array's name."""
-    by_path = dict(modules(template.tree))
+    by_path = cache(lambda: dict(modules(template.tree)))
     leaf_names = CONVENTIONS[convention].leaf_names
     found = {}
     for name, slot in template.slots.items():
         path, _, leaf = name.rpartition(".")
         if slot.is_random_state:
             found[name] = RANDOM_STATE
-        elif path.endswith("batch_state_index"):
-            found[name] = Layer("norm", momentum=getattr(by_path.get(path.rpartition(".")[0]), "momentum", None))
         elif len(slot.shape) > 1 and leaf in leaf_names:
-            found[name] = _layer(by_path.get(path))
+            owner, member = slot.node.owner, slot.node.box or slot.node
+            is_attribute = member.parent is owner and member.key == leaf
+            found[name] = _layer(owner.value if owner and is_attribute else by_path().get(path))
+        elif path.endswith("batch_state_index"):
+            found[name] = Layer("norm", momentum=getattr(by_path().get(path.rpartition(".")[0]), "momentum", None))
     return found
 
 
 def _layer(module: Any) -> Layer:
     form = kind(module)
-    if form is None or not getattr(module, "reset_after", True) or not _contracts_leading_axes(module):
+    if form is None:
+        return CUSTOM
+    settings = vars(module)
+    if not settings.get("reset_after", True) or not _contracts_leading_axes(settings.get("equation")):
         return CUSTOM
     if form != "conv_transpose":
-        return Layer("norm" if form.endswith("_norm") else form)
-    return Layer(f"{form}_kernel" if getattr(module, "transpose_kernel", False) else form, getattr(module, "groups", 1))
+        return _plain_layer(form)
+    return Layer(f"{form}_kernel" if settings.get("transpose_kernel") else form, settings.get("groups", 1))
 
 
-def _contracts_leading_axes(module: Any) -> bool:
+@cache
+def _plain_layer(form: str) -> Layer:
+    return Layer("norm" if form.endswith("_norm") else form)
+
+
+def _contracts_leading_axes(equation: str | None) -> bool:
     """Whether a layer given by an einsum equation keeps its kernel as (inputs, outputs)."""
-    operands, _, result = getattr(module, "equation", ",->").partition("->")
+    if equation is None:
+        return True
+    operands, _, result = equation.partition("->")
     inputs, kernel = operands.split(",")
     return kernel == "".join([a for a in inputs if a not in result] + [a for a in result if a not in inputs])
 

@@ -2,6 +2,7 @@
 
 Roles: `weight` and `bias`; a norm's `scale`, `offset`, `mean` and `variance`; attention's `q.weight`, `o.bias` and so
 on; a recurrent gate's matrices for the input and the state (`x.f`, `h.f`) and their biases (`bx.f`, `bh.f`).
+A plain RNN has the one gate `s`.
 """
 
 from collections.abc import Iterable, Sequence
@@ -60,6 +61,10 @@ def _matrices(for_input: str, for_state: str, gates: str, axes: str) -> list[Lea
     return [Leaf(for_input, _gates("x.*", gates), axes), Leaf(for_state, _gates("h.*", gates), axes)]
 
 
+def _rnn(for_input: str, for_state: str, bias: str, axes: str) -> list[Leaf]:
+    return [*_matrices(for_input, for_state, "s", axes), Leaf(bias, "bx.s+bh.s")]
+
+
 def _lstm(for_input: str, for_state: str, bias: str, axes: str) -> list[Leaf]:
     return [*_matrices(for_input, for_state, "ifgo", axes), Leaf(bias, _gates("bx.*+bh.*", "ifgo"))]
 
@@ -96,6 +101,7 @@ _EMBEDDING = _form("embedding", _weight("weight", "oi"))
 
 _TORCH = [
     _LINEAR_OI,
+    _affine("bilinear", _weight("weight", "oik")),
     _CONV_OIK,
     _CONV_TRANSPOSE_TORCH,
     _EMBEDDING,
@@ -108,17 +114,20 @@ _TORCH = [
         Leaf("out_proj.weight", "o.weight", "oi"),
         Leaf("out_proj.bias", "o.bias"),
     ),
+    _torch_recurrent("rnn", "s"),
     _torch_recurrent("lstm", "ifgo"),
     _torch_recurrent("gru", "rzn"),
 ]
 
 _MLX = [
     _LINEAR_OI,
+    _affine("bilinear", _weight("weight", "oki")),
     _affine("conv", _weight("weight", "oki")),
     _affine("conv_transpose", _weight("weight", "oki")),
     _EMBEDDING,
     _norm("weight", "bias", "running_mean", "running_var"),
     _attention("query_proj key_proj value_proj out_proj", _LINEAR_OI, _LINEAR_OI),
+    _form("rnn", *_rnn("Wxh", "Whh", "bias", "oi")),
     _form("lstm", *_lstm("Wx", "Wh", "bias", "oi")),
     _form("gru", *_gru("Wx", "Wh", "b", "oi"), Leaf("bhn", "bh.n")),
 ]
@@ -133,6 +142,11 @@ _FLAX = [
     _form("embedding", _weight("embedding", "oi")),
     _norm("scale", "bias", "mean", "var"),
     _attention("query key value out", _TO_HEADS, _FROM_HEADS),
+    _form(
+        "rnn",
+        *_rnn("i.kernel", "h.kernel", "i.bias", "io"),
+        *_rnn("dense_i.kernel", "dense_h.kernel", "dense_i.bias", "io"),
+    ),
     _form(
         "lstm",
         *_flax_gates("ifgo"),
@@ -204,6 +218,7 @@ _KERAS = [
     _form("embedding", _weight("embeddings", "oi")),
     _norm("gamma", "beta", "moving_mean", "moving_variance", Leaf("scale", "scale")),
     _attention("query_dense key_dense value_dense output_dense", _TO_HEADS, _FROM_HEADS),
+    _form("rnn", *_rnn("kernel", "recurrent_kernel", "bias", "io")),
     _form("lstm", *_lstm("kernel", "recurrent_kernel", "bias", "io")),
     _form(
         "gru",

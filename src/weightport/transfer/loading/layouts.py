@@ -15,16 +15,6 @@ from weightport.transfer.loading.sides import Side, best_pair
 from weightport.transfer.loading.supply import Supply
 
 _GUESSABLE = [name for name in CONVENTIONS if name != "burn"]  # Burn's files always say what they are.
-_FORM_NAMES = sorted({form.name for convention in CONVENTIONS.values() for form in convention.forms})
-
-
-def check_options(convention: str | None, choices: Mapping[str, str]) -> None:
-    if convention is not None and convention not in CONVENTIONS:
-        raise LoadError(f"There is no convention {convention!r}. Choose from: {', '.join(CONVENTIONS)}.")
-    if unknown := [form for form in choices.values() if form not in _FORM_NAMES]:
-        raise LoadError(
-            f"`layers` names {unknown[0]!r}, which is no layer type. Choose from: {', '.join(_FORM_NAMES)}."
-        )
 
 
 @dataclass(frozen=True)
@@ -61,8 +51,10 @@ class Target:
         return _apply(derivation, supply)
 
     def _has_other_forms(self, supply: Supply) -> bool:
-        forms = ((layer.form, self.layers[name].form) for name, layer in supply.layers.items() if name in self.layers)
-        return any(set(pair) == {"conv_transpose", "conv_transpose_kernel"} for pair in forms)
+        """Whether a transposed convolution has `transpose_kernel=True` on one side only."""
+        both = {"conv_transpose", "conv_transpose_kernel"}
+        stored = ((name, layer.form) for name, layer in supply.layers.items() if layer.form in both)
+        return any({form, self.layers.get(name, layers.CUSTOM).form} == both for name, form in stored)
 
     def _fitting(self, supply: Supply) -> int:
         slots = self.template.slots
@@ -112,7 +104,8 @@ class Target:
 
     def _refuse_rivals(self, supply: Supply, named: Collection[str]) -> None:
         """The tensors fit as they are. Would they fit as well in another framework's layouts, and be other weights?"""
-        kernels = [name for name in named if "conv" in self.layers.get(name, layers.CUSTOM).form]
+        ranked = (name for name in named if len(self.template.slots[name].shape) > 2)
+        kernels = [name for name in ranked if self.layers.get(name, layers.CUSTOM).form not in ("custom", "linear")]
         for convention in _GUESSABLE if kernels else ():
             if convention != self.convention and (differing := self._read_otherwise(supply, convention, kernels)):
                 rival = self._derive(supply, convention)

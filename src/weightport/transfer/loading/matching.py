@@ -18,11 +18,14 @@ from weightport.tensors.derived import zeros
 from weightport.tensors.regions import Region
 from weightport.tensors.report import Report
 from weightport.tensors.tensor import Tensor
-from weightport.transfer.loading.complaints import complaint
+from weightport.transfer.loading.mismatches import explain
 from weightport.transfer.loading.supply import Supply
 
+Ties = Mapping[str, Sequence[Slot]]
+"""Each tie under the name of the tensor that fills it."""
 
-def matcher(patterns: Sequence[str]) -> Callable[[str], object]:
+
+def _matcher(patterns: Sequence[str]) -> Callable[[str], object]:
     return re.compile("|".join(map(translate, patterns)) or "(?!)").match
 
 
@@ -48,56 +51,71 @@ class Policy:
 
 def match(supply: Supply, template: Template, policy: Policy) -> Match:
     slots, given = template.slots, supply.tensors
-    filled = [tie for tie in template.ties() if any(slot.name in given for slot in tie)]
-    covered = {slot.name for tie in filled for slot in tie}
-    absent = [slot for name, slot in slots.items() if name not in covered]
+    filled, absent = _ties_by_presence(template, given)
     numbers = _numbers(given, template)
     spare = [name for name in given if name not in slots and name not in numbers]
     # Dropout streams are neither required nor in the way.
-    streams = {name for name in spare if supply.layers.get(name) == RANDOM_STATE}
-    spare = [name for name in spare if name not in streams]
-    missing = [slot.name for slot in absent if not slot.is_random_state] + template.unstored()
+    streams = [name for name in spare if supply.layers.get(name) == RANDOM_STATE]
+    spare = [name for name in spare if supply.layers.get(name) != RANDOM_STATE]
+    unstored = template.unstored()
+    missing = [slot.name for slot in absent if not slot.is_random_state]
+    missing += [name for name, is_computed in unstored.items() if not is_computed]
     if not filled and (slots or given or not template.values):
-        raise LoadError(complaint(supply, template, missing, spare, [], matched_nothing=True))
+        raise LoadError(explain(supply, template, missing, spare, [], matched_nothing=True))
     _refuse_misfits(supply, template, missing, spare, policy)
 
     tensors = _cast({name: tensor for name, tensor in given.items() if name in slots}, slots, policy)
-    members = {_agreed_member(tie, given, tensors, supply.origin): tie for tie in filled}
+    _refuse_split_ties(filled, given, tensors, supply.origin)
     seeds = {slot.name: zeros(slot.shape, slot.type) for slot in absent if slot.is_random_state and slot.is_abstract}
-    report = _report(supply, members, tensors)
+    report = _report(supply, filled, tensors)
     report.missing.extend(missing)
-    report.initialized.extend(seeds)
+    report.initialized.extend([*seeds, *(name for name, is_computed in unstored.items() if is_computed)])
     report.unused.extend(supply.sources(spare))
-    report.dropped.extend(supply.sources(name for name in given if name in streams))
+    report.dropped.extend(supply.sources(streams))
     return Match(tensors | seeds, _extras(supply, template) | numbers, report)
+
+
+def _ties_by_presence(template: Template, given: Mapping[str, Tensor]) -> tuple[Ties, list[Slot]]:
+    """The ties that the source fills, and the slots of the others."""
+    filled: dict[str, Sequence[Slot]] = {}
+    absent = []
+    for tie in template.ties:
+        for slot in tie:
+            if slot.name in given:
+                filled[slot.name] = tie
+                break
+        else:
+            absent += tie
+    return filled, absent
 
 
 def _refuse_misfits(
     supply: Supply, template: Template, missing: Sequence[str], spare: Sequence[str], policy: Policy
 ) -> None:
-    may_miss, may_leave = matcher(policy.allow_missing), matcher(policy.allow_unused)
+    may_miss, may_leave = _matcher(policy.allow_missing), _matcher(policy.allow_unused)
     missing = [name for name in missing if not (may_miss(name) or (supply.plan and supply.plan.leaves(name)))]
     unused = [name for name in spare if not any(map(may_leave, (name, *supply.sources([name]))))]
     unused += [name for name in supply.unused if not may_leave(name)]
     slots = template.slots
     misshapen = [name for name, tensor in supply.tensors.items() if name in slots and tensor.shape != slots[name].shape]
     if missing or unused or misshapen:
-        raise LoadError(complaint(supply, template, missing, unused, misshapen))
+        raise LoadError(explain(supply, template, missing, unused, misshapen))
 
 
-def _report(supply: Supply, members: Mapping[str, Sequence[Slot]], final: Mapping[str, Tensor]) -> Report:
-    """`members` has each tie under the name of the tensor that fills it."""
-    plan, size = supply.plan, sum(final[name].nbytes for name in members)
-    report = Report(
-        unused=[*supply.unused], dropped=[*supply.dropped], nbytes=size, lossy=[*plan.lossy] if plan else []
-    )
+def _report(supply: Supply, filled: Ties, final: Mapping[str, Tensor]) -> Report:
+    plan, size = supply.plan, sum(final[name].nbytes for name in filled)
     cast_by_recipe = set(plan.report.cast if plan else ())
-    for name, tie in members.items():
-        names = [slot.name for slot in tie]
-        (report.loaded if supply.ancestry.get(name, [name]) else report.initialized).extend(names)
-        if final[name].type != supply.tensors[name].type or name in cast_by_recipe:
-            report.cast.extend(names)
-    return report
+    initialized = {name for name, sources in supply.ancestry.items() if not sources}
+    retyped = {name for name, tensor in final.items() if tensor is not supply.tensors[name]} | cast_by_recipe
+    return Report(
+        loaded=[slot.name for name, tie in filled.items() if name not in initialized for slot in tie],
+        initialized=[slot.name for name, tie in filled.items() if name in initialized for slot in tie],
+        cast=[slot.name for name, tie in filled.items() if name in retyped for slot in tie],
+        unused=[*supply.unused],
+        dropped=[*supply.dropped],
+        nbytes=size,
+        lossy=[*plan.lossy] if plan else [],
+    )
 
 
 def _numbers(given: Mapping[str, Tensor], template: Template) -> dict[str, Any]:
@@ -118,20 +136,19 @@ def _cast(given: Mapping[str, Tensor], slots: Mapping[str, Slot], policy: Policy
     elif policy.dtype is not None:
         typed = {**given, **cast_weights(given, policy.dtype)}
     types = {name: slots[name].held_type(typed[name].type) for name in given}
-    return {name: cast(tensor, types[name], name, policy.overflow) for name, tensor in given.items()}
+    changing = [name for name, tensor in given.items() if tensor.type is not types[name]]
+    return {**given, **{name: cast(given[name], types[name], name, policy.overflow) for name in changing}}
 
 
-def _agreed_member(tie: Sequence[Slot], given: Mapping[str, Tensor], final: Mapping[str, Tensor], origin: str) -> str:
-    first, *others = (slot.name for slot in tie if slot.name in given)
-    for other in others:
-        if given[other] is not given[first] and not _are_equal(
-            final[first], cast(final[other], final[first].type, other)
-        ):
+def _refuse_split_ties(filled: Ties, given: Mapping[str, Tensor], final: Mapping[str, Tensor], origin: str) -> None:
+    for first, other in ((first, slot.name) for first, tie in filled.items() for slot in tie[1:]):
+        if given.get(other, given[first]) is given[first]:
+            continue
+        if not _are_equal(final[first], cast(final[other], final[first].type, other)):
             raise LoadError(
                 f"{first!r} and {other!r} are one tied parameter in the model, but they differ in {origin}. "
                 "Untie them in the model, or drop one with a recipe."
             )
-    return first
 
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:

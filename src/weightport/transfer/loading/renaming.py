@@ -28,22 +28,22 @@ def strip(supply: Supply, template: Template, segments: Collection[str]) -> Supp
     return supply.renamed({slots.get(short, short): name for short, name in stripped.items()})
 
 
-def without(name: str, segments: Collection[str]) -> str:
+def without_segments(name: str, segments: Collection[str]) -> str:
     return ".".join(segment for segment in name.split(".") if segment not in segments)
 
 
 def _by_stripped_name(names: Iterable[str], segments: Collection[str], where: str) -> dict[str, str]:
     found: dict[str, str] = {}
     for name in names:
-        if (other := found.setdefault(without(name, segments), name)) != name:
+        if (other := found.setdefault(without_segments(name, segments), name)) != name:
             raise LoadError(f"In {where}, {other!r} and {name!r} differ only in what `strip` removes. Use a recipe.")
     return found
 
 
 def respell(supply: Supply, template: Template) -> Supply:
     """Use another spelling of the model's names, if the source has more of those."""
-    spellings = template.other_names()
-    found = sum(name in supply.tensors for name in template.slots) if spellings else 0
+    found = len(supply.tensors.keys() & template.slots.keys())
+    spellings = template.other_names() if found < len(supply.tensors) else []
     best = max(spellings, key=lambda spelling: len(supply.tensors.keys() & spelling.values()), default={})
     return supply.renamed(best) if len(supply.tensors.keys() & best.values()) > found else supply
 

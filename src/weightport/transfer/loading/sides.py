@@ -13,11 +13,15 @@ from weightport.frameworks.conventions.layers import CUSTOM, UNKNOWN
 Key = tuple[str, ...]
 
 _SEPARATOR = re.compile(r"[./]|_(?=\d+(?:[./]|$))")
-_WRAPPERS = ("~", "cell", "init")  # Haiku's constructors, recurrent layers, and Equinox's initial state.
+# Haiku's constructors, what holds a recurrent cell, and Equinox's initial state.
+_WRAPPERS = ("~", "cell", "forward_layer", "forward_rnn", "init")
+_LISTS = ("layers", "cells")
+_SYNONYMS = {"backward_layer": "backward", "backward_rnn": "backward"}
+_TORCH_RECURRENT = re.compile(r"(?P<path>.*\.|)(?P<leaf>(weight|bias)_[ih]h)_l(?P<layer>\d+)(?P<reverse>_reverse)?")
 _LEAF_DEPTHS = (2, 1)
 
 
-def loose(name: str, convention: Convention) -> Key:
+def layer_key(name: str, convention: Convention) -> Key:
     """A name without what frameworks add: `params.blocks_0.fc`, `blocks.layers.0.fc` and `blocks.0.fc` are one."""
     segments = _SEPARATOR.split(name)
     if segments[0] in convention.collections and len(segments) > 1:
@@ -25,9 +29,9 @@ def loose(name: str, convention: Convention) -> Key:
     if segments[-1] == "value" and len(segments) > 1:  # How NNX variables appear in Orbax.
         del segments[-1]
     return tuple(
-        segment
+        _SYNONYMS.get(segment, segment)
         for segment, following in zip(segments, [*segments[1:], ""], strict=True)
-        if segment not in _WRAPPERS and not (segment == "layers" and following.isdecimal())
+        if segment not in _WRAPPERS and not (segment in _LISTS and following.isdecimal())
     )
 
 
@@ -47,7 +51,10 @@ class Side:
     ) -> list["Side"]:
         """A side for each way to read its names."""
         table = CONVENTIONS[convention]
-        options = [{name: loose(spelling.get(name, name), table) for name in names} for spelling in ({}, *others)]
+        spellings = [{}, *others]
+        if convention == "torch" and (separate := _as_separate_layers(names)):
+            spellings.append(separate)
+        options = [{name: layer_key(spelling.get(name, name), table) for name in names} for spelling in spellings]
         # Haiku begins each path with the name of the outermost module, which others do not have.
         if convention == "haiku" and len({key[0] for key in options[0].values()}) == 1:
             options.append({name: key[1:] for name, key in options[0].items()})
@@ -85,6 +92,18 @@ class Reading:
     form: Form
     names: Mapping[str, str]
     layer: Layer
+
+
+def _as_separate_layers(names: Collection[str]) -> dict[str, str]:
+    """Torch keeps all layers and directions of an RNN in one module, and others each in its own."""
+    matches = [match for name in names if "h_l" in name and (match := _TORCH_RECURRENT.fullmatch(name))]
+    stacks = {match["path"] for match in matches if match["layer"] != "0"}
+    spelling = {}
+    for match in matches:
+        layer = f"{match['layer']}." if match["path"] in stacks else ""
+        direction = "backward." if match["reverse"] else ""
+        spelling[match[0]] = f"{match['path']}{layer}{direction}{match['leaf']}_l0"
+    return spelling
 
 
 def _unique(keys: Mapping[str, Key]) -> dict[Key, str]:

@@ -73,5 +73,13 @@ class Supply:
         kept = {name: (tensor, (name,)) for name, tensor in self.tensors.items() if name not in taken}
         return self.remade({**kept, **made}, unused=[name for name in made if name in kept])
 
+    def without(self, names: Sequence[str]) -> "Supply":
+        """With these tensors dropped."""
+        if not names:
+            return self
+        gone = set(names)
+        kept = {name: tensor for name, tensor in self.tensors.items() if name not in gone}
+        return replace(self, tensors=kept, dropped=[*self.dropped, *self.sources(names)])
+
     def renamed(self, old_names: Mapping[str, str]) -> "Supply":
         return self.changed({new: (self.tensors[old], (old,)) for new, old in old_names.items() if old in self.tensors})

@@ -15,7 +15,7 @@ from weightport.tensors.regions import Shape
 from weightport.tensors.tensor import Tensor
 from weightport.transfer.loading.sides import Reading
 
-KINDS_WITH_LAYOUT = ("linear", "conv", "conv_transpose")
+KINDS_WITH_LAYOUT = ("linear", "bilinear", "conv", "conv_transpose")
 
 Sample = list[float] | None
 """Where a few of a tensor's values come from: enough to tell any two layouts apart, with no data read."""

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from weightport.core.names import closest, fold, listing, printable
 from weightport.frameworks import Template
 from weightport.tensors.regions import Shape, squeezed
-from weightport.transfer.loading.renaming import without
+from weightport.transfer.loading.renaming import without_segments
 from weightport.transfer.loading.supply import Supply
 
 _MAX_LINES = 10
 _MAX_SUGGESTIONS = 5
 
 
-def complaint(
+def explain(
     supply: Supply,
     template: Template,
     missing: Sequence[str],
@@ -23,7 +23,8 @@ def complaint(
     matched_nothing: bool = False,
 ) -> str:
     if not template.slots:
-        return f"The model has no arrays to fill from {supply.origin}. Build or initialize it first."
+        advice = "Build it first. For Linen and Haiku, give the parameters that `init` returns."
+        return f"The model has no arrays to fill from {supply.origin}. {advice}"
     lines = [
         f"No tensor in {supply.origin} matches the model."
         if matched_nothing
@@ -66,7 +67,7 @@ def _extra_segments(missing: Sequence[str], unused: Sequence[str]) -> list[str]:
     for side, longer, shorter in (("source", unused, missing), ("model", missing, unused)):
         wanted = set(shorter)
         for segments, _ in Counter(_surplus(longer, shorter[:_MAX_SUGGESTIONS])).most_common(_MAX_SUGGESTIONS):
-            matched = [name for name in longer if without(name, segments) in wanted]
+            matched = [name for name in longer if without_segments(name, segments) in wanted]
             if 2 * len(matched) <= min(len(longer), len(shorter)):
                 continue
             prefix, extra = ".".join(segments), list(dict.fromkeys(segments))
