@@ -130,3 +130,11 @@ def test_a_template_that_does_not_fit_is_refused(old_checkpoint, change, message
     state, path = old_checkpoint
     with pytest.raises(wp.RecipeError, match=message):
         wp.Recipe.from_positions(state | change).plan(path)
+
+
+def test_the_way_back_gives_numpy_the_members_that_deepmind_wrote(tmp_path):
+    gencast.save_as_deepmind(PARAMS, source := tmp_path / "gencast.npz")
+    wp.convert(source, tmp_path / "tree.safetensors", recipe="gencast")
+    wp.convert(tmp_path / "tree.safetensors", tmp_path / "back.npz", recipe="gencast", inverse=True)
+    with np.load(source) as wanted, np.load(tmp_path / "back.npz") as found:
+        np.testing.assert_equal(dict(found), dict(wanted))

@@ -149,3 +149,10 @@ def test_what_the_port_cannot_hold_is_refused(source, message):
 def test_a_whole_part_cannot_be_missing(part):
     with pytest.raises(wp.RecipeError, match=part):
         RECIPE.plan(headers({name: shape for name, shape in RELEASED.items() if part not in name}), ORDER)
+
+
+def test_an_order_that_contradicts_the_build_args_is_refused():
+    config = {"feature_dims": {"text": [2, 3], "audio": [2, 3], "video": [2, 3]}}
+    assert RECIPE.plan(headers(RELEASED), ORDER, config).params["modalities"] == ["text", "audio", "video"]
+    with pytest.raises(wp.RecipeError, match=r"contradicts the source's config, which says \['text', 'audio', 'video'"):
+        RECIPE.plan(headers(RELEASED), {"modalities": "audio,text,video"}, config)

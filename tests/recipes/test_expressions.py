@@ -14,6 +14,8 @@ SCOPE = {"heads": 8, "shape": [4, 6], "kind": "rope", "size": None}.__getitem__
         ("sqrt(max(heads, 16))", 4),
         ("1 < len(shape) <= 2 and kind in ['rope', 'alibi']", True),
         ("size != null and size > 0", False),
+        ("size or heads", 8),
+        ("heads and shape[0]", 4),
         ("1 if not true else -heads % 3", 1),
         ("fits(shape, [null, 6])", True),
         ("fits(shape, [4])", False),

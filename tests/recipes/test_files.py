@@ -11,6 +11,7 @@ import weightport as wp
 from tests.recipes.helpers import named, recipe, rules
 from weightport.recipes import as_recipe
 from weightport.recipes.recipe import builtin_recipes
+from weightport.recipes.record import Step
 
 TEXT = """\
 # Größe: a remark at the top.
@@ -138,6 +139,7 @@ def test_the_schema_takes_the_builtins_and_refuses_mistakes(command):
     for path in builtin_recipes().values():
         for document in YAML(typ="safe").load_all(path):
             validator.validate(document)
+    validator.validate({"rules": [{"ops": [{"split": [2, 1]}, {"stack": "i"}, {"flip": {"dim": 0, "only": 1}}]}]})
     for rule in [{"form": "a"}, {"ops": ["tranpose"]}, {"ops": ["cast"]}, {"ops": [{"concat": {"axes": 0}}]}]:
         assert not validator.is_valid({"rules": [rule]})
 
@@ -148,3 +150,25 @@ def test_a_plain_recipe_imports_nothing_heavy():
         "print(*{'einops', 'ml_dtypes', 'rich', 'torch', 'fsspec', 'difflib'} & set(sys.modules))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
+
+
+RELEASED_DIGESTS = {
+    "flaxbert": ["xec1a9afd25df647f"],
+    "flaxbert-finetune": ["x9e46268ba5f32643"],
+    "gencast": ["xdfeec6c6cf9e8743"],
+    "gencast-torch": ["xffc3f46fdbcb6866"],
+    "gpt2-mlx": ["xda7ff5430b3f13ed"],
+    "llama-meta": ["xf046c7200e0d8940"],
+    "llama-scan": ["xae5ce9342ae64054"],
+    "osf-burn": ["xbb5f5df7f89159ad", "x2ec7e2f28941d047"],
+    "sam3-mlx": ["x415328a3bfcd8c50"],
+    "tribev2-burn": ["x9941411a40b5535c", "x2ec7e2f28941d047"],
+    "vit-flax": ["x766ca1e97d557f2c"],
+    "whisper-mlx": ["x5418f4eef40905cb"],
+}
+
+
+@pytest.mark.parametrize(("name", "digests"), RELEASED_DIGESTS.items())
+def test_a_builtin_knows_the_outputs_of_its_released_editions(name, digests):
+    for stage, digest in zip(wp.Recipe.open(name).stages, digests, strict=True):
+        assert stage.made(Step(name, digest))

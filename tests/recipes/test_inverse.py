@@ -1,4 +1,5 @@
 import json
+import re
 
 import ml_dtypes
 import numpy as np
@@ -156,3 +157,13 @@ def test_a_record_that_cannot_be_read_is_refused(change, message):
     metadata = {RECORD: change(keeping.plan(named("w")).checkpoint.metadata[RECORD])}
     with pytest.raises(wp.FormatError, match=message):
         keeping.inverse().plan(headers({"w": (2, 3)}, metadata=metadata))
+
+
+def test_an_edited_recipe_undoes_the_old_one_that_it_names():
+    made = rules({"from": "w", "to": "k"}, strip="model.").plan(named("model.w")).checkpoint
+    edited = {"from": "w", "to": "k", "expect": {"ndim": 2}}
+    plan = rules(edited, strip="model.").inverse().plan(made)
+    assert list(plan.checkpoint) == ["w"]
+    digest = re.search("add `formerly: (.*)`", plan.lossy[-1])[1]
+    plan = rules(edited, strip="model.", formerly=digest).inverse().plan(made)
+    assert (list(plan.checkpoint), plan.lossy) == (["model.w"], [])

@@ -5,6 +5,7 @@ import einops
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_array_equal
 
 import weightport as wp
@@ -191,3 +192,23 @@ def test_python_callers_can_add_an_op(tmp_path, monkeypatch):
     monkeypatch.setitem(OPS, "roll", Roll)  # So that it is gone afterwards.
     wp.Op.register(Roll)
     assert_array_equal(recipe(rolling.text).plan({"w": A}).checkpoint["w"], np.roll(A, 2))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "head"),
+    [({}, [0, 3, 1, 4, 2, 5]), ({"stop": 4}, [0, 2, 1, 3, 4, 5]), ({"start": 2}, [0, 1, 2, 4, 3, 5])],
+)
+def test_interleave_pairs_up_the_halves_of_each_head(arguments, head):
+    source = {"w": counting(2, 12, 3)}
+    pairing = rules({"from": "w", "ops": [{"interleave": {"size": 6, "axis": 1, **arguments}}]})
+    paired = pairing.plan(source).checkpoint
+    assert_same_bits(paired, {"w": source["w"][:, [*head, *np.add(head, 6)]]})
+    assert_same_bits(pairing.inverse().plan(without_record(paired)).checkpoint, source)
+
+
+def test_copies_that_differ_refuse_a_load_before_it_writes():
+    repeating = rules({"from": "a"}, {"from": "b", "ops": [{"repeat": "n -> 2 n"}]})
+    model = torch.nn.ParameterDict({"a": torch.zeros(3), "b": torch.zeros(3)})
+    with pytest.raises(wp.RecipeError, match="no longer equal"):
+        wp.load({"a": counting(3), "b": counting(2, 3)}, into=model, recipe=repeating.inverse())
+    assert not model["a"].any()

@@ -1,5 +1,7 @@
 import json
 import re
+from argparse import Namespace
+from dataclasses import make_dataclass
 
 import numpy as np
 import pytest
@@ -93,3 +95,14 @@ def test_a_value_that_must_agree_with_the_config(tmp_path):
     assert list(strict.plan(tmp_path, {"heads": 2}, config={}).checkpoint) == ["w2"]
     with pytest.raises(wp.WeightportError, match="heads=2 contradicts the source's config, which says 4"):
         strict.plan(tmp_path, {"heads": 2})
+
+
+def test_a_config_may_be_an_object():
+    for config in (Namespace(n_head=4), make_dataclass("Config", ["text"])(Namespace(heads=4))):
+        assert HEADS.plan(named("w"), config=config).params == {"heads": 4}
+
+
+@pytest.mark.parametrize("arguments", [{"params": ["heads"]}, {"config": 3}, {"allow_unused": [1]}])
+def test_arguments_of_the_wrong_type_are_explained(arguments):
+    with pytest.raises(wp.RecipeError, match=f"^{min(arguments)} must be"):
+        HEADS.plan(named("w"), **arguments)

@@ -1,8 +1,10 @@
 """What a rule's conditions and ops can see while a plan is made."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from weightport.recipes.expressions import as_integer, parse_expression
 from weightport.recipes.params import Params
@@ -11,25 +13,27 @@ from weightport.recipes.templates import Captures
 from weightport.tensors.casts import Overflow
 from weightport.tensors.tensor import Tensor
 
-TENSOR_FACTS = ("shape", "ndim", "dtype")
+TENSOR_FACTS: dict[str, Callable[[Tensor], Any]] = {
+    "shape": lambda tensor: list(tensor.shape),
+    "ndim": lambda tensor: len(tensor.shape),
+    "dtype": lambda tensor: tensor.type.name,
+}
 
 
-@dataclass(frozen=True)
-class Environment:
+class Environment(Struct, frozen=True):
     """What all the rules of one recipe share."""
 
     params: Params
     tensors: Mapping[str, Tensor]
     overflow: Overflow
-    lossy: dict[str, None] = field(default_factory=dict)
+    lossy: dict[str, None] = {}
     """Sentences on what is lost or assumed, as an ordered set."""
 
     def admit(self, where: str, loss: str) -> None:
         self.lossy[f"{where}: {loss}."] = None
 
 
-@dataclass(slots=True)
-class Context:
+class Context(Struct):
     """One match of a rule on its way through the ops."""
 
     environment: Environment
@@ -50,8 +54,7 @@ class Context:
             value = self.captures[name]
             return int(value) if isinstance(value, str) and value.isdecimal() else value
         if name in TENSOR_FACTS and self.tensors:
-            tensor = self.tensors[0]
-            return {"shape": list(tensor.shape), "ndim": tensor.ndim, "dtype": tensor.type.name}[name]
+            return TENSOR_FACTS[name](self.tensors[0])
         return self.environment.params(name)
 
     @property
@@ -70,7 +73,7 @@ class Context:
 
     def remember(self, note: Any) -> None:
         """Keep a small JSON value in the output's record, where the op's inverse finds it as `note`."""
-        self.memo.notes[self.step] = note
+        self.memo = replace(self.memo, notes={**self.memo.notes, self.step: note})
 
     @property
     def note(self) -> Any:

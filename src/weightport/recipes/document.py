@@ -4,7 +4,6 @@ import io
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -26,8 +25,7 @@ _KEYS = {"rules": RuleSpec, "params": ParamSpec}
 _COLLECTIONS = ("params", "strip", "replace", "rules", "metadata", "ops")
 
 
-@dataclass(frozen=True)
-class Document:
+class Document(msgspec.Struct, frozen=True):
     data: Any
     origin: str
     text: str | None = None

@@ -3,10 +3,12 @@
 import ast
 import math
 import operator
+import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
+
+from msgspec import Struct
 
 from weightport.core.errors import RecipeError, WeightportError
 
@@ -54,13 +56,28 @@ _NODES = (
 )
 
 
-@dataclass(frozen=True)
-class Expression:
+class Expression(Struct, frozen=True, dict=True):
     text: str
-    tree: ast.expr = field(compare=False)
-    names: frozenset[str]
-    reads_source: bool
-    """Whether it asks about other tensors than the rule's own."""
+
+    @cached_property
+    def tree(self) -> ast.expr:
+        with warnings.catch_warnings(action="ignore"):  # Python warns of escapes such as '\d' in quoted text.
+            return ast.parse(self.text.strip(), mode="eval").body
+
+    @cached_property
+    def functions(self) -> frozenset[str]:
+        calls = (node for node in ast.walk(self.tree) if isinstance(node, ast.Call))
+        return frozenset(getattr(call.func, "id", "") for call in calls)
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        found = frozenset(node.id for node in ast.walk(self.tree) if isinstance(node, ast.Name))
+        return found.difference(self.functions, _CONSTANTS)
+
+    @property
+    def reads_source(self) -> bool:
+        """Whether it asks about other tensors than the rule's own."""
+        return not self.functions.isdisjoint(_SOURCE_FUNCTIONS)
 
     def __call__(self, scope: Scope) -> Any:
         try:
@@ -78,20 +95,18 @@ class Expression:
 def parse_expression(text: str) -> Expression:
     if len(text) > MAX_LENGTH:
         raise RecipeError(f"an expression has at most {MAX_LENGTH} characters, and {text[:40]!r}... has {len(text):,}.")
+    expression = Expression(text)
     try:
-        tree = ast.parse(text.strip(), mode="eval").body
+        nodes = list(ast.walk(expression.tree))
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         raise RecipeError(f"{text!r} is not an expression such as `2 * heads` or `ndim == 4`.") from error
-    nodes = list(ast.walk(tree))
-    called = {getattr(node.func, "id", None) for node in nodes if isinstance(node, ast.Call)}
     functions = (*_FUNCTIONS, *_SOURCE_FUNCTIONS)
-    if not all(isinstance(node, _NODES) for node in nodes) or not called.issubset(functions):
+    if not all(isinstance(node, _NODES) for node in nodes) or not expression.functions.issubset(functions):
         raise RecipeError(
             f"{text!r} is not allowed. An expression holds numbers, names, quoted text, lists, arithmetic, "
             f"comparisons and the functions {', '.join(functions)}."
         )
-    names = frozenset(node.id for node in nodes if isinstance(node, ast.Name)) - called - _CONSTANTS.keys()
-    return Expression(text, tree, names, not called.isdisjoint(_SOURCE_FUNCTIONS))
+    return expression
 
 
 def as_integer(value: Any, what: object) -> int:
@@ -120,8 +135,11 @@ def _evaluate(node: ast.expr, scope: Scope) -> Any:
             return _calculate(op, _evaluate(operand, scope))
         case ast.BinOp(left, op, right):
             return _calculate(op, _evaluate(left, scope), _evaluate(right, scope))
-        case ast.BoolOp(op, operands):
-            return (all if isinstance(op, ast.And) else any)(_evaluate(operand, scope) for operand in operands)
+        case ast.BoolOp(op, [*leading, last]):
+            for operand in leading:
+                if bool(value := _evaluate(operand, scope)) == isinstance(op, ast.Or):
+                    return value
+            return _evaluate(last, scope)
         case ast.Compare(left, ops, rest):
             values = [_evaluate(operand, scope) for operand in (left, *rest)]
             return all(_COMPARISONS[type(op)](*values[i : i + 2]) for i, op in enumerate(ops))

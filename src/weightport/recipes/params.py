@@ -18,7 +18,7 @@ from weightport.tensors.checkpoint import Checkpoint
 from weightport.tensors.extras import lookup
 from weightport.tensors.tensor import Tensor
 
-Config = Mapping[str, Any] | str | os.PathLike[str] | None
+Config = Any  # A mapping, the path of a file, a config object such as a dataclass, or None.
 
 _TYPES: dict[str, Any] = {"int": int, "float": float, "bool": bool, "str": str, "list": list[Scalar]}
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
@@ -28,14 +28,7 @@ class Settings:
     """The places that a param's `config` keys are looked up in."""
 
     def __init__(self, source: Checkpoint, config: Config) -> None:
-        self._source = source
-        if isinstance(config, str | os.PathLike):
-            from weightport.storage.configs import load_config  # Its parsers are slow to import.
-
-            config = load_config(config)
-        self._config = config
-        if not isinstance(self._config, Mapping | None):
-            raise RecipeError(f"The config must be a mapping of keys to values, not a {type(self._config).__name__}.")
+        self._source, self._config = source, None if config is None else _as_mapping(config)
 
     def find(self, keys: list[str]) -> Any:
         found = (lookup(place, key) for place in self._places() for key in keys)
@@ -52,6 +45,18 @@ class Settings:
         return self._source.config()
 
 
+def _as_mapping(config: Config) -> Mapping[str, Any]:
+    # Imported here, since the parsers are slow to import.
+    from weightport.core.configs import plain_config
+    from weightport.storage.configs import load_config
+
+    if isinstance(config, str | os.PathLike):
+        return load_config(config)
+    if not isinstance(plain := config if isinstance(config, Mapping) else plain_config(config), Mapping):
+        raise RecipeError(f"config must be a mapping, a config object or a file's path, not {config!r}.")
+    return plain
+
+
 class Params:
     """The params of one recipe for one source. `recorded` are those of the conversion that is being undone."""
 
@@ -63,7 +68,7 @@ class Params:
         settings: Settings,
         tensors: Mapping[str, Tensor],
     ) -> None:
-        self._specs, self._settings, self._tensors = specs, settings, tensors
+        self.declared, self._settings, self._tensors = specs, settings, tensors
         self._functions = {"has": cache(self._has), "shape_of": self._shape_of}
         self._finding: set[str] = set()
         self.known = {name: _checked(name, specs[name], value) for name, value in given.items() if name in specs}
@@ -77,29 +82,26 @@ class Params:
                 )
 
     def _check_agreement(self, name: str) -> None:
-        spec = self._specs[name]
+        spec = self.declared[name]
         found = self._settings.find(listed(spec.config)) if spec.must_agree else None
-        if found is not None and _checked(name, spec, found) != self.known[name]:
+        if found is not None and (stated := _checked(name, spec, found)) != self.known[name]:
             raise RecipeError(
-                f"{name}={self.known[name]} contradicts the source's config, which says {found}, and would scramble "
+                f"{name}={self.known[name]} contradicts the source's config, which says {stated}, and would scramble "
                 "the weights. Leave the param out, or give the right config with --config FILE (config= in Python)."
             )
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._specs
 
     def __call__(self, name: str) -> Any:
         """What a name in an expression stands for: a param, or a function that asks about the source."""
         if name not in self.known:
             if name in self._functions:
                 return self._functions[name]
-            if name not in self._specs:
-                raise RecipeError(f"{name!r} is neither a param nor a capture. {choices(name, self._specs)}")
+            if name not in self.declared:
+                raise RecipeError(f"{name!r} is neither a param nor a capture. {choices(name, self.declared)}")
             if name in self._finding:
                 raise RecipeError(f"the formula of the param {name!r} depends on itself.")
             self._finding.add(name)
             try:
-                self.known[name] = _checked(name, self._specs[name], self._find(name))
+                self.known[name] = _checked(name, self.declared[name], self._find(name))
             finally:
                 self._finding.remove(name)
         return self.known[name]
@@ -113,7 +115,7 @@ class Params:
         return list(self._tensors[name].shape)
 
     def _find(self, name: str) -> Any:
-        spec = self._specs[name]
+        spec = self.declared[name]
         keys = listed(spec.config)
         if (found := self._settings.find(keys)) is not None:
             return found

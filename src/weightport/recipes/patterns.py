@@ -3,10 +3,11 @@
 import ast
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from math import prod
+
+from msgspec import Struct
 
 from weightport.core.errors import RecipeError
 from weightport.recipes.expressions import Expression, parse_expression
@@ -19,8 +20,7 @@ _RANGE = re.compile(r"([0-9]{1,9})\.\.([0-9]{1,9})")
 _FIELD = re.compile(r"(?P<formula>.*?)(?:(?P<span>\.\.\.)|:(?P<width>0[1-9]|0[1-9]d|d))?", re.DOTALL)
 
 
-@dataclass(frozen=True)
-class Field:
+class Field(Struct, frozen=True):
     """A part of a name that varies."""
 
     formula: Expression
@@ -31,7 +31,7 @@ class Field:
     width: int | None = None
     """The least number of digits, if it was written as a number."""
 
-    @cached_property
+    @property
     def is_plain(self) -> bool:
         return isinstance(self.formula.tree, ast.Name) and self.width is None
 
@@ -48,8 +48,7 @@ Spelling = tuple[str | Field, ...]
 _Slots = list[list[str | Field]]  # For each member of a group, its alternatives.
 
 
-@dataclass(frozen=True)
-class Pattern:
+class Pattern(Struct, frozen=True, dict=True):
     """One side of a rule: the members of a group in order, each with its alternative spellings."""
 
     text: str
@@ -64,7 +63,7 @@ class Pattern:
     def spellings(self) -> list[Spelling]:
         return [spelling for member in self.members for spelling in member]
 
-    @property
+    @cached_property
     def captures(self) -> frozenset[str]:
         return frozenset().union(*map(captures_of, self.spellings))
 

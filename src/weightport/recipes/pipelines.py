@@ -1,9 +1,11 @@
 """The ops of a rule, fitted between its two patterns."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from weightport.core.errors import RecipeError, WeightportError
 from weightport.core.limits import MAX_RANK, MAX_TENSORS
@@ -21,8 +23,7 @@ class MisfitError(RecipeError):
     """A tensor that an op cannot take."""
 
 
-@dataclass(frozen=True)
-class Pipeline:
+class Pipeline(Struct, frozen=True, dict=True):
     ops: tuple[Op, ...] = ()
     counts: tuple[int, ...] = (1,)
     """How many tensors there are before each op, and after the last."""
@@ -81,8 +82,8 @@ class Pipeline:
                 if len(done) > MAX_TENSORS:
                     raise RecipeError(f"`{op}` makes more than {MAX_TENSORS:,} tensors.")
             contexts = done
-        for context in contexts if self.ops else ():
-            _check_result(context)
+        if self.ops:
+            _check_results(contexts)
         return contexts
 
 
@@ -96,14 +97,18 @@ def _name_capture(ops: list[Op], kind: type[Stack | Unstack], one_sided: frozens
         ops[found[0][0]] = replace(found[0][1], over=min(one_sided))
 
 
-def _check_result(context: Context) -> None:
-    if len(context.tensors) != context.outputs:
-        raise RecipeError(f"the ops make {len(context.tensors)} tensors for {context.outputs} names.")
-    for tensor in context.tensors:
-        if tensor.type.kind == "packed" and tensor.raw is tensor:
-            raise RecipeError(f"{context.name!r} is packed. Open the file with dequantize=True (--dequantize).")
-        if len(tensor.shape) > MAX_RANK or not 0 <= tensor.nbytes <= _MAX_BYTES:
-            raise RecipeError(f"the ops give {context.name!r} the impossible shape {list(tensor.shape)}.")
+def _check_results(contexts: list[Context]) -> None:
+    shapes = set()  # A model has few shapes and many tensors.
+    for context in contexts:
+        if len(context.tensors) != context.outputs:
+            raise RecipeError(f"the ops make {len(context.tensors)} tensors for {context.outputs} names.")
+        for tensor in context.tensors:
+            if tensor.type.kind == "packed" and tensor.raw is tensor:
+                raise RecipeError(f"{context.name!r} is packed. Open the file with dequantize=True (--dequantize).")
+            if tensor.shape not in shapes:
+                shapes.add(tensor.shape)
+                if tensor.ndim > MAX_RANK or not 0 <= tensor.nbytes <= _MAX_BYTES:
+                    raise RecipeError(f"the ops give {context.name!r} the impossible shape {list(tensor.shape)}.")
 
 
 def _misfit(op: Op, context: Context, tensors: list[Tensor], error: Exception) -> MisfitError:

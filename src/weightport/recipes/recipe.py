@@ -3,16 +3,17 @@
 import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from msgspec import Struct
 
 from weightport.core.errors import NotFoundError, RecipeError
 from weightport.recipes.document import MAX_BYTES, Document, parse_documents
 from weightport.recipes.messages import choices
 from weightport.recipes.params import Config
-from weightport.recipes.plan import Plan
-from weightport.recipes.planning import Planner
+from weightport.recipes.planning.plan import Plan
+from weightport.recipes.planning.planner import Planner
 from weightport.recipes.positions import rules_by_position
 from weightport.recipes.rules import Rule
 from weightport.recipes.stages import Stage
@@ -27,8 +28,7 @@ from weightport.tensors.tensor import Tensor
 _BUILTIN = Path(__file__).with_name("builtin")
 
 
-@dataclass(frozen=True, repr=False)
-class Recipe:
+class Recipe(Struct, frozen=True):
     """How one set of names and layouts becomes another. Methods return new recipes.
 
     >>> recipe = Recipe.from_data({"rules": [{"from": "h.{i}.w", "to": "layer_{i}.kernel", "ops": ["transpose"]}]})
@@ -44,7 +44,7 @@ class Recipe:
         builtins = builtin_recipes()
         if isinstance(name_or_path, str) and (name := name_or_path.lower()) in builtins:
             return cls.from_text(_read(builtins[name]), name)
-        path = local_path(name_or_path)
+        path = _path(name_or_path)
         if not os.path.exists(path):
             raise NotFoundError(f"{path} is neither a file nor a built-in recipe. {choices(path, builtins)}")
         return cls.from_text(_read(path), path.stem, str(path))
@@ -52,6 +52,8 @@ class Recipe:
     @classmethod
     def from_text(cls, text: str, name: str = "recipe", origin: str | None = None) -> "Recipe":
         """A recipe from YAML. Several documents make a chain."""
+        if not isinstance(text, str):
+            raise RecipeError(f"from_text takes YAML as a str, not a {type(text).__name__}. For a file, use open.")
         return cls(tuple(Stage.parse(document, name) for document in parse_documents(text, origin or name)))
 
     @classmethod
@@ -112,19 +114,22 @@ class Recipe:
     ) -> Plan:
         """Bind the recipe to a source, and check it from headers alone.
 
-        `config`, a mapping or a JSON file, replaces the config beside the source. Tensors that no rule takes are an
-        error unless they match an `fnmatch` pattern in `allow_unused`.
+        `config` (a mapping, a config object or a file) replaces the one beside the source. Tensors that no rule takes
+        are an error unless they match an `fnmatch` pattern in `allow_unused`.
         """
+        if not isinstance(params, Mapping | None):
+            raise RecipeError(f'params must be a mapping such as {{"heads": 12}}, not {params!r}.')
+        patterns = _patterns(allow_unused)
         checkpoint = open_source(source)
         try:
-            return Planner(checkpoint, params or {}, config, overflow, allow_unused).plan(self.stages)
+            return Planner(checkpoint, params or {}, config, overflow, patterns).plan(self.stages)
         except BaseException:
             if isinstance(source, str | os.PathLike):
                 checkpoint.close()
             raise
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        publish_bytes(local_path(path), self.text.encode())
+        publish_bytes(_path(path), self.text.encode())
 
     def __str__(self) -> str:
         return self.text
@@ -160,7 +165,20 @@ def apply_ops(ops: Sequence[Any], tensors: Sequence[Tensor], outputs: int = 1) -
 
 
 def builtin_recipes() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(_BUILTIN.glob("*.yaml"), key=lambda path: path.stem)}
+    return dict(sorted((path.stem, path) for path in _BUILTIN.iterdir() if path.suffix == ".yaml"))
+
+
+def _path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise RecipeError(f"A recipe's file is named by a str or a Path, not by a {type(path).__name__}.")
+    return local_path(path)
+
+
+def _patterns(given: object) -> list[str]:
+    patterns = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise RecipeError(f'allow_unused must be fnmatch patterns such as ["pooler.*"], not {given!r}.')
+    return list(map(str, patterns))
 
 
 def _read(path: Path) -> str:

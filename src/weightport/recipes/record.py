@@ -3,6 +3,7 @@
 import base64
 import re
 import zlib
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -26,8 +27,8 @@ T = TypeVar("T")
 Edit = tuple[int, int, list[str]]  # At this position, this many segments stand for those.
 
 
-class Memo(Struct, omit_defaults=True, gc=False):
-    """How a tensor was made."""
+class Memo(Struct, frozen=True, omit_defaults=True):
+    """How a tensor was made. Most tensors of a rule share one."""
 
     rule: int = KEPT
     spelling: list[int] = []
@@ -38,9 +39,6 @@ class Memo(Struct, omit_defaults=True, gc=False):
     """What each op noted for its inverse."""
     stacked: dict[str, list["Memo"]] = {}
     """The memos of the tensors that were stacked over a capture, if they differ."""
-
-    def copy(self) -> "Memo":
-        return Memo(self.rule, self.spelling, self.captures, dict(self.notes), self.stacked)
 
 
 class Table(Struct, Generic[T], array_like=True):
@@ -53,31 +51,27 @@ class Table(Struct, Generic[T], array_like=True):
 
     @classmethod
     def of(cls, values: Mapping[str, T]) -> "Table[T]":
-        return cls({outline: _entry(names, values) for outline, names in by_outline(values).items()})
+        return cls({outline: _entry(names, values) for outline, names in _by_outline(values).items()})
 
     def recall(self, names: Iterable[str]) -> dict[str, T]:
         """The values of those names that the table knows."""
         known: dict[str, T] = {}
-        for outline, group in by_outline(names).items() if self.entries else ():
+        for outline, group in _by_outline(names).items() if self.entries else ():
             columns, values = self.entries.get(outline, ([], {}))
             keys = _keys(_numbers(group), columns) if columns else [""] * len(group)
             known |= {name: values[key] for name, key in zip(group, keys, strict=False) if key in values}
         return known
 
 
-def outline_of(name: str) -> str:
-    return _NUMBER.sub("0", name)
-
-
-def by_outline(names: Iterable[str]) -> dict[str, list[str]]:
+def _by_outline(names: Iterable[str]) -> dict[str, list[str]]:
     """Names in groups that differ only in their numbers."""
     # Zeroing digits is several times quicker than the regex, which then runs once for each group.
-    alike: dict[bytes, list[str]] = {}
+    alike: dict[bytes, list[str]] = defaultdict(list)
     for name in names:
-        alike.setdefault(name.encode(errors="surrogatepass").translate(_ZEROED), []).append(name)
+        alike[name.encode("utf-8", "surrogatepass").translate(_ZEROED)].append(name)
     groups: dict[str, list[str]] = {}
     for group in alike.values():
-        groups.setdefault(outline_of(group[0]), []).extend(group)
+        groups.setdefault(_NUMBER.sub("0", group[0]), []).extend(group)
     return groups
 
 

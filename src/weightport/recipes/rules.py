@@ -1,11 +1,11 @@
 """A rule, checked as far as it can be without a source, and its inverse."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field, replace
 from itertools import starmap
 from typing import Literal
 
-from msgspec import UNSET, UnsetType
+from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import replace
 
 from weightport.core.dtypes import dtype_of
 from weightport.core.errors import RecipeError
@@ -23,8 +23,7 @@ Action = Literal["from", "read", "drop", "leave", "make"]
 _NOTHING = Pattern("", ())
 
 
-@dataclass(frozen=True, repr=False)
-class Rule:
+class Rule(Struct, frozen=True):
     """One rule of a recipe. `str()` gives its place and its patterns."""
 
     where: str
@@ -33,13 +32,14 @@ class Rule:
     source: Pattern
     target: Pattern | None
     """None keeps each name."""
-    pipeline: Pipeline = field(default_factory=Pipeline)
+    pipeline: Pipeline = Pipeline()
     stated_inverse: Pipeline | None = None
     when: tuple[Expression, ...] = ()
     expect: tuple[Expression, ...] = ()
     same_as: Pattern | None = None
     optional: bool = False
     guessed: bool = False
+    comment: str = ""
     inverted: bool = False
     refusal: str | None = None
     """Why this inverse cannot run, for a rule that may never have to."""
@@ -66,6 +66,7 @@ class Rule:
             same_as=None if spec.same_as is None else Pattern.parse(spec.same_as, params),
             optional=spec.optional,
             guessed=guessed,
+            comment=spec.comment,
         )
         rule._check_names(params)
         return rule

@@ -54,9 +54,10 @@ class RecipeSpec(Struct, frozen=True, forbid_unknown_fields=True):
     version: int = VERSION
     description: str = ""
     comment: str = ""
+    formerly: str | list[str] = []
     inverse: bool = False
     params: dict[str, ParamSpec | Value] = {}
-    strip: str | list[str] = []
+    strip: str | Annotated[list[str], Meta(max_length=100)] = []
     replace: dict[str, str | None] = {}
     rules: list[RuleSpec] = []
     uniform: str | list[str] = []

@@ -1,9 +1,11 @@
 """One link of a recipe's chain: a document, checked and parsed."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from weightport.core.errors import RecipeError
 from weightport.recipes.context import TENSOR_FACTS
@@ -11,6 +13,7 @@ from weightport.recipes.document import Document, fingerprint
 from weightport.recipes.messages import choices, citing
 from weightport.recipes.ops.axes import Rearrange
 from weightport.recipes.ops.groups import Only
+from weightport.recipes.record import Step
 from weightport.recipes.renaming import Renaming
 from weightport.recipes.rules import Rule
 from weightport.recipes.spec import ParamSpec, RecipeSpec, listed
@@ -18,8 +21,7 @@ from weightport.recipes.spec import ParamSpec, RecipeSpec, listed
 _REMARKS = ("guessed", "comment")
 
 
-@dataclass(frozen=True)
-class Stage:
+class Stage(Struct, frozen=True, dict=True):
     name: str
     document: Document
     spec: RecipeSpec
@@ -40,7 +42,7 @@ class Stage:
             marked = rule.guessed and rule.guessed in (True, guess_mark(document.data["rules"][index]))
             with citing(where):
                 rules.append(Rule.parse(rule, spec.params, where, index, bool(marked)))
-        captures = {name for rule in rules for name in rule.source.captures}
+        captures = {name for rule in rules for side in (rule.source, rule.target) if side for name in side.captures}
         for capture in set(listed(spec.uniform)) - captures:
             raise RecipeError(
                 f"{document.cite('uniform')}: no rule captures {{{capture}}}. {choices(capture, captures)}"
@@ -79,7 +81,11 @@ class Stage:
         """Equal for recipes that differ only in remarks, layout or direction."""
         data = self.document.data
         rules = [guess_mark(rule) for rule in data.get("rules", ())]
-        return fingerprint({**data, "rules": rules}, ("version", "description", "inverse", *_REMARKS))
+        return fingerprint({**data, "rules": rules}, ("version", "description", "formerly", "inverse", *_REMARKS))
+
+    def made(self, step: Step) -> bool:
+        """Whether a step in a record is this stage's, in either direction and in any edition listed in `formerly`."""
+        return step.digest == self.digest or step.digest in listed(self.spec.formerly)
 
     @property
     def running_rules(self) -> list[Rule]:

@@ -1,7 +1,7 @@
 """One spelling of a name with its params filled in: it can match names and make them."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import cache, cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -32,30 +32,35 @@ class Template:
         self.literals = [part for part in self._parts if isinstance(part, str)]
         self.exact = "".join(self.literals) if len(self.literals) == len(self._parts) else None
 
-    def render(self, captures: Captures) -> str:
-        name = self._format % tuple([text(captures) for text in self._writers])
-        if len(name) > MAX_NAME_LENGTH:
-            raise RecipeError(f"the name {name[:60]!r}... is longer than {MAX_NAME_LENGTH:,} characters.")
-        return name
+    def render(self, matches: Iterable[Captures]) -> list[str]:
+        """The name for each set of captures."""
+        if self._computed:
+            matches = (captures | {key: text(captures) for key, text in self._computed} for captures in matches)
+        names = list(map(self._format.__mod__, matches))
+        if len(longest := max(names, key=len, default="")) > MAX_NAME_LENGTH:
+            raise RecipeError(f"the name {longest[:60]!r}... is longer than {MAX_NAME_LENGTH:,} characters.")
+        return names
 
     @cached_property
     def _format(self) -> str:
-        return "".join(part.replace("%", "%%") if isinstance(part, str) else "%s" for part in self._parts)
+        """A %-format over the captures. A field that is computed from them goes by its position."""
+        return "".join(
+            part.replace("%", "%%") if isinstance(part, str) else f"%({min(part.captures) if part.is_plain else at})s"
+            for at, part in enumerate(self._parts)
+        )
 
     @cached_property
-    def _writers(self) -> list[Callable[[Captures], Any]]:
-        return [self._writer(part) for part in self._parts if isinstance(part, Field)]
+    def _computed(self) -> list[tuple[str, Callable[[Captures], str]]]:
+        return [(str(at), self._writer(field)) for at, field in self._fields if not field.is_plain]
 
-    def _writer(self, field: Field) -> Callable[[Captures], Any]:
+    @property
+    def _fields(self) -> list[tuple[int, Field]]:
+        return [(at, part) for at, part in enumerate(self._parts) if isinstance(part, Field)]
+
+    def _writer(self, field: Field) -> Callable[[Captures], str]:
         key = itemgetter(*field.captures)
-        if field.is_plain:
-            return key
         texts: dict[Any, str] = {}  # Many names share each index.
-
-        def text(captures: Captures) -> str:
-            return texts.get(key(captures)) or texts.setdefault(key(captures), self._text(field, captures))
-
-        return text
+        return lambda captures: texts.get(key(captures)) or texts.setdefault(key(captures), self._text(field, captures))
 
     def _text(self, part: str | Field, captures: Captures) -> str:
         if isinstance(part, str):
@@ -71,20 +76,30 @@ class Template:
     def _evaluate(self, field: Field, captures: Captures) -> Any:
         return field.formula(lambda name: captures[name] if name in captures else self._params(name))
 
-    def match(self, name: str) -> Captures | None:
-        found = self._regex.fullmatch(name)
-        if found is None:
-            return None
+    def match(self, names: Iterable[str]) -> dict[str, Captures]:
+        """The names that fit, each with its captures."""
+        fullmatch = self._regex.fullmatch
+        if self._captures_are_text:
+            return {name: found.groupdict() for name in names if (found := fullmatch(name))}
+        fitting = ((name, self._captures(found.groups())) for name in names if (found := fullmatch(name)))
+        return {name: captures for name, captures in fitting if captures is not None}
+
+    def _captures(self, texts: tuple[str, ...]) -> Captures | None:
         captures: Captures = {}
-        for (capture, _, convert), text in zip(self._readers, found.groups(), strict=True):
+        for (capture, _, convert), text in zip(self._readers, texts, strict=True):
             value = convert(text)
             if value is None or captures.setdefault(capture, value) != value:
                 return None
         return captures
 
     @cached_property
+    def _captures_are_text(self) -> bool:
+        """Whether each capture occurs once and is taken as it stands, so that the regex can name its group."""
+        return len({reader.capture for reader in self._readers if reader.value is str}) == len(self._readers)
+
+    @cached_property
     def _readers(self) -> list[_Reader]:
-        return [self._reader(part) for part in self._parts if isinstance(part, Field)]
+        return [self._reader(field) for _, field in self._fields]
 
     def _reader(self, field: Field) -> _Reader:
         capture = min(field.captures)
@@ -119,14 +134,16 @@ class Template:
             if isinstance(part, str):
                 regex += re.escape(part)
                 continue
-            wanted = next(readers).regex
+            capture, wanted, _ = next(readers)
             if wanted != _DIGITS:
                 while wildcards and (wanted == _SPAN or wildcards[-1] == _SEGMENT):
                     wildcards.pop()
                     regex += ")"
                 wildcards.append(wanted)
                 regex += "(?>"
-            regex += f"({wanted})"
+            if wanted == _SPAN and part is self._fields[-1][1]:
+                wanted = ".+"  # The last field can end in only one place, which is found sooner from the back.
+            regex += f"(?P<{capture}>{wanted})" if self._captures_are_text else f"({wanted})"
         return re.compile(regex + r"\Z" + ")" * len(wildcards), re.DOTALL)
 
 

@@ -12,7 +12,8 @@ rules:
   - from: "{bert.|}embeddings.position_embeddings.weight"
     to: bert.position_embeddings.embedding
     ops: [rearrange: position hidden -> 1 position hidden]
-    expect: {model_type: bert}  # RoBERTa has the same names, but counts positions from 2.
+    expect: {model_type: bert}
+    comment: RoBERTa has the same names, but counts positions from 2.
   - from: "{bert.|}embeddings.LayerNorm.{weight|gamma,bias|beta}"
     to: bert.embeddings_layer_norm.{scale,bias}
 

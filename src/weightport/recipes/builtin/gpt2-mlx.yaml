@@ -10,7 +10,8 @@ rules:
   - from: h.{i}.{attn.c_attn,attn.c_proj,mlp.c_fc,mlp.c_proj}.{weight,bias}
     to: model.h.{i}.{attn.c_attn,attn.c_proj,mlp.c_fc,mlp.c_proj}.{weight,bias}
     ops: [transpose: {only: [0, 2, 4, 6]}]
-    expect: {model_type: gpt2}  # GPTBigCode has the same names, but stores [out, in].
+    expect: {model_type: gpt2}
+    comment: GPTBigCode has the same names, but stores [out, in].
   - {from: "h.{i}.ln_{1,2}.{weight,bias}", to: "model.h.{i}.ln_{1,2}.{weight,bias}"}
   - {from: "ln_f.{weight,bias}", to: "model.ln_f.{weight,bias}"}
   - {drop: "h.{i}.attn.{bias,masked_bias}", optional: true}  # The causal mask.

@@ -1,10 +1,12 @@
 version: 1
 description: TRIBE v2 from PyTorch (the Lightning file or an export) to the fields of the burn port, as float32.
+formerly: x9941411a40b5535c
 convention: burn
 params:
   modalities:
     config: [model_build_args.feature_dims, feature_dims]
     type: list
+    must_agree: true
     help: the modalities in the model's own order, such as text,audio,video
   n_subjects: {type: int, default: -1, help: the row of the average subject; the last one unless set}
   time_pos_embedding: {default: true, help: false for a model that was built without one}

@@ -1,28 +1,28 @@
 """The ops, and how a recipe names them. A new op is one registered class in one of these modules."""
 
-from dataclasses import fields
 from typing import Any
 
 import msgspec
 
 from weightport.core.errors import RecipeError
 from weightport.recipes.messages import choices
-from weightport.recipes.ops import axes, fresh, groups, layout, values  # noqa: F401  (They register their ops.)
-from weightport.recipes.ops.base import OPS, Op
+from weightport.recipes.ops import axes, fresh, groups, layout, norms, values  # noqa: F401  (They register their ops.)
+from weightport.recipes.ops.base import OPS, Op, defaults_of
 
-__all__ = ["OPS", "Op", "parse_op"]
+__all__ = ["LONE", "OPS", "SYNONYMS", "Op", "parse_op"]
 
 # What NumPy, torch and JAX call the same arguments.
-_SYNONYMS = {
+SYNONYMS = {
     "axis": ("dim",),
     "axes": ("axis", "dim", "dims", "perm"),
     "stop": ("end",),
     "by": ("factor", "value"),
     "dtype": ("to",),
     "size": ("to",),
+    "epsilon": ("eps",),
 }
 # A lone value is the first argument, unless its type shows that another is meant.
-_LONE: dict[tuple[str, type], str] = {("split", list): "sizes", ("stack", str): "over", ("unstack", str): "over"}
+LONE: dict[tuple[str, type], str] = {("split", list): "sizes", ("stack", str): "over", ("unstack", str): "over"}
 
 
 def parse_op(written: Any) -> Op:
@@ -47,14 +47,14 @@ def parse_op(written: Any) -> Op:
 
 def _arguments(name: str, written: Any) -> dict[str, Any]:
     """An op's arguments under the names of its fields."""
-    known = [field.name for field in fields(OPS[name])]  # type: ignore[arg-type]
+    known = list(defaults_of(OPS[name]))
     if written is None:
         return {}
     if not isinstance(written, dict):
         if not known:
             raise RecipeError(f"`{name}` takes no argument.")
-        return {_LONE.get((name, type(written)), known[0]): written}
-    meant = {synonym: field for field in known if field not in written for synonym in _SYNONYMS.get(field, ())}
+        return {LONE.get((name, type(written)), known[0]): written}
+    meant = {synonym: field for field in known if field not in written for synonym in SYNONYMS.get(field, ())}
     arguments: dict[str, Any] = {}
     for key, value in written.items():
         if (field := key if key in (*known, "only") else meant.get(key)) is None or field in arguments:

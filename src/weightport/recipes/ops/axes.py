@@ -1,25 +1,24 @@
 """Ops written in einops notation. The size of a named axis comes from the tensor, from `sizes` or from a param."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import numpy as np
+from msgspec import field
+from msgspec.structs import replace
 
 from weightport.core.errors import RecipeError
 from weightport.recipes.context import TENSOR_FACTS, Context
 from weightport.recipes.expressions import parse_expression
-from weightport.recipes.ops.base import Integer, Op
-from weightport.recipes.ops.checked import differing
-from weightport.recipes.ops.notation import Layout, UnknownSizeError, as_written, layout, names_in, sides
+from weightport.recipes.ops.base import BuiltinOp, Integer, Op
+from weightport.recipes.ops.checked import CheckedWhole, differing
+from weightport.recipes.ops.notation import Layout, UnknownSizeError, as_written, names_in, sides, solve
 from weightport.recipes.params import MissingParamError
-from weightport.tensors.derived import Computed
 from weightport.tensors.tensor import Tensor
 
 
 @Op.register
-@dataclass(frozen=True)
-class Rearrange(Op):
+class Rearrange(BuiltinOp, frozen=True, dict=True):
     """Split, reorder and merge axes, as in `(heads d) hidden -> heads hidden d`."""
 
     name = "rearrange"
@@ -42,24 +41,27 @@ class Rearrange(Op):
         return sorted(set(names_in(left + right)))
 
     def apply_group(self, tensors: list[Tensor], context: Context) -> list[Tensor]:
-        notes = context.note or [{}] * len(tensors)
-        layouts = [self._layout(tensor, note, context) for tensor, note in zip(tensors, notes, strict=True)]
-        if any(seams := [one.seams for one in layouts]):
+        seams, moved = [], []
+        for tensor, noted in zip(tensors, context.note or [{}] * len(tensors), strict=True):
+            layout = self._layout(tensor, noted, context)
+            seams.append(layout.seams)
+            moved.append(self._move(tensor, layout, context))
+        if any(seams):
             context.remember(seams)
-        return [self._move(tensor, one, context) for tensor, one in zip(tensors, layouts, strict=True)]
+        return moved
 
     def _layout(self, tensor: Tensor, noted: dict[str, int], context: Context) -> Layout:
         params, sizes = context.environment.params, dict(noted)
         for name in self.axes:
             if name in self.sizes and name not in noted:
                 sizes[name] = context.integer(self.sizes[name])
-            elif name in params and name not in noted:
+            elif name in params.declared and name not in noted:
                 with suppress(MissingParamError):  # The shape may tell.
                     sizes[name] = context.integer(name)
         try:
-            return layout(self.pattern, tensor.shape, tuple(sizes.items()))
+            return solve(self.pattern, tensor.shape, tuple(sizes.items()))
         except UnknownSizeError as error:
-            for name in filter(params.__contains__, error.args):
+            for name in filter(params.declared.__contains__, error.args):
                 params(name)  # Raises, and says how to set it.
             raise RecipeError(
                 f"`{self}` needs the size of {as_written(' or '.join(error.args))} for {context.name!r}. "
@@ -80,7 +82,7 @@ class Rearrange(Op):
 
 
 @Op.register
-class Repeat(Rearrange):
+class Repeat(Rearrange, frozen=True):
     """Rearrange, with copies along the axes that are new, as in `(kv d) in -> (kv copies d) in`."""
 
     name = "repeat"
@@ -92,7 +94,7 @@ class Repeat(Rearrange):
         return _Unrepeat(*self._backwards())
 
 
-class _Unrepeat(Rearrange):
+class _Unrepeat(Rearrange, frozen=True):
     name = "undo repeat"
 
     def _unpaired(self, left: set[str], right: set[str]) -> set[str]:
@@ -101,7 +103,7 @@ class _Unrepeat(Rearrange):
     def _move(self, tensor: Tensor, layout: Layout, context: Context) -> Tensor:
         copied = [name for name in names_in(layout.left) if name not in names_in(layout.right)]
         copies = replace(layout, right=[copied, *layout.right]).apply(tensor)
-        return Computed(partial(_one_copy, context.name), [copies], copies.shape[1:], tensor.type)
+        return CheckedWhole(partial(_one_copy, context.name), [copies], copies.shape[1:], tensor.type)
 
 
 def _one_copy(name: str, copies: np.ndarray) -> np.ndarray:

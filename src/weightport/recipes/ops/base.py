@@ -1,7 +1,10 @@
 """What every op has."""
 
-from dataclasses import Field, fields, is_dataclass
+import dataclasses
+from itertools import zip_longest
 from typing import Any, ClassVar, TypeVar
+
+import msgspec
 
 from weightport.core.errors import RecipeError
 from weightport.recipes.context import Context
@@ -35,6 +38,8 @@ class Op:
                 return Roll(-self.by)
     """
 
+    __slots__ = ()
+
     name: ClassVar[str] = ""
 
     def apply(self, tensor: Tensor, context: Context) -> Tensor:
@@ -64,8 +69,9 @@ class Op:
     @staticmethod
     def register(kind: _Kind) -> _Kind:
         """Let recipes name this op."""
-        if not kind.name or not is_dataclass(kind):
-            raise TypeError("An op must be a dataclass with a `name`.")
+        is_op = isinstance(kind, type) and issubclass(kind, Op)
+        if not is_op or not kind.name or not (issubclass(kind, BuiltinOp) or dataclasses.is_dataclass(kind)):
+            raise RecipeError(f"{kind!r} cannot be registered: an op is a dataclass that extends Op and has a `name`.")
         if kind.name in OPS and OPS[kind.name].__module__ != kind.__module__:
             raise RecipeError(f"There is an op named {kind.name!r} already.")
         OPS[kind.name] = kind
@@ -78,13 +84,13 @@ class Op:
 
     def arguments(self) -> dict[str, Any]:
         """Those that differ from their defaults."""
-        own: tuple[Field[Any], ...] = fields(self) if is_dataclass(self) else ()
-        return {one.name: value for one in own if (value := getattr(self, one.name)) not in (one.default, {})}
+        defaults = defaults_of(type(self))
+        return {key: value for key, default in defaults.items() if (value := getattr(self, key)) not in (default, {})}
 
     def written(self) -> str | dict[str, Any]:
         """The op as a recipe states it."""
         name, arguments = self.name or type(self).__name__, self.arguments()
-        if len(arguments) == 1 and (first := fields(self)[0].name) in arguments:  # type: ignore[arg-type]
+        if len(arguments) == 1 and (first := next(iter(defaults_of(type(self))))) in arguments:
             return {name: arguments[first]}
         return {name: arguments} if arguments else name
 
@@ -94,6 +100,19 @@ class Op:
             return written
         ((name, arguments),) = written.items()
         return f"{name}: {arguments}".replace("'", "")
+
+
+class BuiltinOp(Op, msgspec.Struct, frozen=True):
+    """Our own ops are structs: a dataclass takes a millisecond to define, which every command would pay for each."""
+
+
+def defaults_of(kind: type[Op]) -> dict[str, Any]:
+    """An op's arguments in order, each with its default or else `NODEFAULT`."""
+    if issubclass(kind, BuiltinOp):
+        fields = zip_longest(kind.__struct_fields__[::-1], kind.__struct_defaults__[::-1], fillvalue=msgspec.NODEFAULT)
+        return dict(reversed([*fields]))
+    own: tuple[Any, ...] = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    return {one.name: msgspec.NODEFAULT if one.default is dataclasses.MISSING else one.default for one in own}
 
 
 def axis_of(tensor: Tensor, axis: int, extra: int = 0) -> int:

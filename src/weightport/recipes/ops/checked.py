@@ -5,12 +5,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from weightport.core.errors import RecipeError
-from weightport.tensors.derived import Elementwise
+from weightport.tensors.derived import Computed, Elementwise
 from weightport.tensors.tensor import Tensor
 
 
 class Checked(Elementwise):
     """An elementwise function that may refuse its values."""
+
+    __slots__ = ()
+
+    @property
+    def fallible(self) -> bool:
+        return True
+
+
+class CheckedWhole(Computed):
+    """A function of whole tensors that may refuse their values."""
 
     __slots__ = ()
 

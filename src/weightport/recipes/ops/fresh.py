@@ -1,6 +1,5 @@
 """Values that come from no tensor."""
 
-from dataclasses import dataclass
 from math import prod
 from typing import Any, Literal
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from weightport.core.dtypes import DTYPES
 from weightport.recipes.context import Context
-from weightport.recipes.ops.base import Integer, Op
+from weightport.recipes.ops.base import BuiltinOp, Integer, Op
 from weightport.recipes.ops.values import dtype_named
 from weightport.storage.checksums import xxh3
 from weightport.tensors import derived
@@ -30,8 +29,7 @@ class Extra(Tensor):
 
 
 @Op.register
-@dataclass(frozen=True)
-class Init(Op):
+class Init(BuiltinOp, frozen=True):
     """Make zeros, ones, seeded normal values or an empty subtree.
 
     Shape and dtype default to those of the tensor that the rule reads.

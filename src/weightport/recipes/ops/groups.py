@@ -1,15 +1,15 @@
 """Ops that join tensors or take them apart."""
 
-from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Annotated, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from weightport.core.errors import RecipeError
 from weightport.core.limits import MAX_TENSORS
 from weightport.recipes.context import Context
-from weightport.recipes.ops.base import Integer, Op, along, axis_of
+from weightport.recipes.ops.base import BuiltinOp, Integer, Op, along, axis_of
 from weightport.recipes.ops.checked import agreed
 from weightport.recipes.patterns import MAX_SPELLINGS
 from weightport.recipes.record import Memo
@@ -24,8 +24,7 @@ def _only(tensors: list[Tensor]) -> Tensor:
 
 
 @Op.register
-@dataclass(frozen=True)
-class Concat(Op):
+class Concat(BuiltinOp, frozen=True):
     """Join a group along an axis. `sizes`, if given, are checked, and serve the inverse."""
 
     name = "concat"
@@ -51,8 +50,7 @@ class Concat(Op):
 
 
 @Op.register
-@dataclass(frozen=True)
-class Split(Op):
+class Split(BuiltinOp, frozen=True):
     """Cut an axis into one part for each name in `to`: equal parts, or of these `sizes`, one of which may be -1.
 
     `parts` gives the number of equal parts where they are joined again before they are named.
@@ -94,8 +92,7 @@ def _sizes(stated: list[Integer], total: int, context: Context) -> list[int]:
 
 
 @Op.register
-@dataclass(frozen=True)
-class Stack(Op):
+class Stack(BuiltinOp, frozen=True):
     """Join a group on a new axis; or, with `over`, all matches that differ in that capture, which counts from 0.
 
     Stacks of different depths are refused unless `ragged`, since they mostly mean that a tensor is missing.
@@ -129,9 +126,9 @@ class Stack(Op):
             raise RecipeError(f"the stack of {stack[min(stack)].name!r} has no tensor for {self.over}={gap}.{advice}")
         layers = [stack[index] for index in range(len(stack))]
         first, members = layers[0], range(len(layers[0].tensors))
-        memo = first.memo.copy()
+        memo = first.memo
         if any(layer.memo != memo for layer in layers):
-            memo.stacked = {self.over: [layer.memo for layer in layers]}
+            memo = replace(memo, stacked={self.over: [layer.memo for layer in layers]})
         return replace(
             first,
             captures={name: value for name, value in first.captures.items() if name != self.over},
@@ -150,8 +147,7 @@ class Stack(Op):
 
 
 @Op.register
-@dataclass(frozen=True)
-class Unstack(Op):
+class Unstack(BuiltinOp, frozen=True):
     """Take an axis apart: one entry for each name in `to`; or, with `over`, for each value of that new capture."""
 
     name = "unstack"
@@ -183,15 +179,14 @@ class Unstack(Op):
     def _entry(self, whole: Context, axes: list[int], index: int, memo: Memo) -> Context:
         tensors = [along(tensor, axis, index) for tensor, axis in zip(whole.tensors, axes, strict=True)]
         captures = {**whole.captures, str(self.over): index}
-        return Context(whole.environment, whole.where, captures, tensors, whole.sources, memo.copy(), whole.outputs)
+        return Context(whole.environment, whole.where, captures, tensors, whole.sources, memo, whole.outputs)
 
     def inverse(self) -> Op:
         return Stack(self.axis, self.over, ragged=bool(self.over))
 
 
 @Op.register
-@dataclass(frozen=True)
-class Reorder(Op):
+class Reorder(BuiltinOp, frozen=True):
     """Put the tensors of a group in this order, counting from 0."""
 
     name = "reorder"
@@ -210,8 +205,7 @@ class Reorder(Op):
         return Reorder(sorted(range(len(self.order)), key=self.order.__getitem__))
 
 
-@dataclass(frozen=True)
-class Only(Op):
+class Only(BuiltinOp, frozen=True):
     """An op on some tensors of a group, counting from 0. A recipe writes it as that op's argument `only`."""
 
     op: Op
@@ -229,6 +223,7 @@ class Only(Op):
         chosen = [tensors[member] for member in self.members]
         part = replace(context, tensors=chosen, sources=[context.sources[member] for member in self.members])
         changed = dict(zip(self.members, self.op.apply_group(chosen, part), strict=True))
+        context.memo = part.memo
         return [changed.get(member, tensor) for member, tensor in enumerate(tensors)]
 
     def inverse(self) -> Op:
@@ -238,8 +233,7 @@ class Only(Op):
         return {self.op.name: {**self.op.arguments(), "only": self.members}}
 
 
-@dataclass(frozen=True)
-class Tie(Op):
+class Tie(BuiltinOp, frozen=True):
     """Give one tensor several names. A rule does this by itself when `to` has more names than there are tensors."""
 
     name = "tie"
@@ -251,8 +245,7 @@ class Tie(Op):
         return _Untie()
 
 
-@dataclass(frozen=True)
-class _Untie(Op):
+class _Untie(BuiltinOp, frozen=True):
     name = "undo tie"
 
     def apply_group(self, tensors: list[Tensor], context: Context) -> list[Tensor]:

@@ -1,17 +1,18 @@
 """Ops that move or select the values of one tensor."""
 
-from dataclasses import dataclass
+from itertools import pairwise
+from math import prod
+from typing import ClassVar
 
 from weightport.core.errors import RecipeError
 from weightport.recipes.context import Context
-from weightport.recipes.ops.base import Integer, Op, along, axis_of
+from weightport.recipes.ops.base import BuiltinOp, Integer, Op, along, axis_of
 from weightport.tensors import derived
 from weightport.tensors.tensor import Tensor
 
 
 @Op.register
-@dataclass(frozen=True)
-class Transpose(Op):
+class Transpose(BuiltinOp, frozen=True):
     """Swap the axes of a matrix, or put the axes in the given order."""
 
     name = "transpose"
@@ -29,8 +30,7 @@ class Transpose(Op):
 
 
 @Op.register
-@dataclass(frozen=True)
-class Reshape(Op):
+class Reshape(BuiltinOp, frozen=True):
     """The same values in row-major order under another shape; one size may be -1."""
 
     name = "reshape"
@@ -44,8 +44,7 @@ class Reshape(Op):
         return _RestoreShape()
 
 
-@dataclass(frozen=True)
-class _RestoreShape(Op):
+class _RestoreShape(BuiltinOp, frozen=True):
     name = "reshape"
 
     def apply_group(self, tensors: list[Tensor], context: Context) -> list[Tensor]:
@@ -58,8 +57,7 @@ class _RestoreShape(Op):
 
 
 @Op.register
-@dataclass(frozen=True)
-class Flip(Op):
+class Flip(BuiltinOp, frozen=True):
     """Reverse the order along some axes."""
 
     name = "flip"
@@ -74,8 +72,50 @@ class Flip(Op):
 
 
 @Op.register
-@dataclass(frozen=True)
-class Slice(Op):
+class Interleave(BuiltinOp, frozen=True):
+    """In each head of `size` entries along an axis, turn two halves into neighbouring pairs, from `start` to `stop`.
+
+    It changes between the two conventions of rotary embeddings, also where they cover only a part of each head.
+    """
+
+    name = "interleave"
+    size: Integer
+    axis: int = 0
+    start: Integer = 0
+    stop: Integer | None = None
+
+    factors: ClassVar[tuple[int, int]] = (2, -1)
+
+    def apply(self, tensor: Tensor, context: Context) -> Tensor:
+        axis, size, start = axis_of(tensor, self.axis), context.integer(self.size), context.integer(self.start)
+        stop = size if self.stop is None else context.integer(self.stop)
+        if not 0 <= start < stop <= size or (stop - start) % 2:
+            raise ValueError(f"{start} to {stop} is not an even number of the {size} entries of a head")
+        if tensor.shape[axis] % size:
+            raise ValueError(f"axis {axis} does not divide into heads of {size}")
+        outer, inner = prod(tensor.shape[:axis]) * (tensor.shape[axis] // size), prod(tensor.shape[axis + 1 :])
+        heads = tensor.reshape(outer, size, inner)
+        before, rotary, after = (along(heads, 1, slice(*ends)) for ends in pairwise((0, start, stop, size)))
+        rotary = rotary.reshape(outer, *self.factors, inner).transpose((0, 2, 1, 3)).reshape(rotary.shape)
+        return derived.concat([part for part in (before, rotary, after) if part.shape[1]], 1).reshape(tensor.shape)
+
+    def inverse(self) -> Op:
+        return Deinterleave(self.size, self.axis, self.start, self.stop)
+
+
+@Op.register
+class Deinterleave(Interleave, frozen=True):
+    """In each head, turn neighbouring pairs into two halves: the reverse of `interleave`."""
+
+    name = "deinterleave"
+    factors: ClassVar[tuple[int, int]] = (-1, 2)
+
+    def inverse(self) -> Op:
+        return Interleave(self.size, self.axis, self.start, self.stop)
+
+
+@Op.register
+class Slice(BuiltinOp, frozen=True):
     """Keep a range of an axis, or one `index` without the axis. Negative positions count from the end."""
 
     name = "slice"
@@ -103,8 +143,7 @@ class Slice(Op):
 
 
 @Op.register
-@dataclass(frozen=True)
-class Pad(Op):
+class Pad(BuiltinOp, frozen=True):
     """Add zeros `before` and `after` along an axis, or after it until it has `size`."""
 
     name = "pad"
@@ -140,8 +179,7 @@ class Pad(Op):
         return _Unpad(self)
 
 
-@dataclass(frozen=True)
-class _Unpad(Op):
+class _Unpad(BuiltinOp, frozen=True):
     name = "undo"
     pad: Pad
 

@@ -3,9 +3,10 @@
 import re
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import prod
+
+from msgspec import Struct
 
 from weightport.tensors.tensor import Tensor
 
@@ -23,8 +24,7 @@ class UnknownSizeError(ValueError):
     """Its arguments are the axes whose sizes neither the shape nor the recipe gives."""
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(Struct, frozen=True, dict=True):
     """Both sides of a pattern, with the size of every axis."""
 
     left: Side
@@ -49,8 +49,10 @@ class Layout:
 
     def apply(self, tensor: Tensor) -> Tensor:
         split, order, once, repeated, merged = self._moves
-        moved = tensor.reshape(split).transpose(order)
-        return (moved if once == repeated else moved.reshape(once).broadcast_to(repeated)).reshape(merged)
+        moved = (tensor if tensor.shape == split else tensor.reshape(split)).transpose(order)
+        if once != repeated:
+            moved = moved.reshape(once).broadcast_to(repeated)
+        return moved if moved.shape == merged else moved.reshape(merged)
 
 
 @lru_cache(maxsize=1024)
@@ -83,7 +85,7 @@ def as_written(text: str) -> str:
 
 
 @lru_cache(maxsize=1024)  # A model has few shapes and many tensors.
-def layout(pattern: str, shape: tuple[int, ...], stated: tuple[tuple[str, int], ...]) -> Layout:
+def solve(pattern: str, shape: tuple[int, ...], stated: tuple[tuple[str, int], ...]) -> Layout:
     left, right = sides(pattern)
     sizes = {name: int(as_written(name)) for name in names_in(left + right) if as_written(name).isdecimal()}
     sizes.update(stated)
@@ -93,7 +95,7 @@ def layout(pattern: str, shape: tuple[int, ...], stated: tuple[tuple[str, int], 
     if len(left) != len(shape):
         raise ValueError(f"the pattern is for rank {len(left)}")
     for axis, (group, size) in enumerate(zip(left, shape, strict=True)):
-        _solve(axis, group, size, sizes)
+        _solve_axis(axis, group, size, sizes)
     if unknown := [name for name in names_in(right) if name not in sizes]:
         raise UnknownSizeError(*unknown)
     return Layout(left, right, sizes)
@@ -110,7 +112,7 @@ def _spelt_out(side: Side, rest: list[str]) -> Side:
     return groups
 
 
-def _solve(axis: int, group: list[str], size: int, sizes: dict[str, int]) -> None:
+def _solve_axis(axis: int, group: list[str], size: int, sizes: dict[str, int]) -> None:
     unknown = [name for name in group if name not in sizes]
     if len(unknown) > 1:
         raise UnknownSizeError(*unknown)

@@ -2,42 +2,41 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
+from msgspec.structs import replace
 
 from weightport.core.dtypes import DTYPES, DType, dtype_of
 from weightport.core.errors import CastError
 from weightport.recipes.context import Context
-from weightport.recipes.ops.base import Op, axis_of
+from weightport.recipes.ops.base import BuiltinOp, Op, axis_of
 from weightport.recipes.ops.checked import Checked
 from weightport.tensors import derived
 from weightport.tensors.casts import cast
 from weightport.tensors.tensor import Tensor
 
-_FLOAT32, _FLOAT64 = DTYPES["float32"], DTYPES["float64"]
+FLOAT32, FLOAT64 = DTYPES["float32"], DTYPES["float64"]
 
 
 def dtype_named(text: str, context: Context) -> DType:
     """A dtype by its name, or by the name of a param that holds one."""
-    return dtype_of(context(text) if text in context.environment.params else text)
+    return dtype_of(context(text) if text in context.environment.params.declared else text)
 
 
-def _cast(tensor: Tensor, type: DType, context: Context) -> Tensor:
+def cast_to(tensor: Tensor, type: DType, context: Context) -> Tensor:
     return cast(tensor, type, context.name, context.environment.overflow)
 
 
-def _widened(tensor: Tensor, context: Context) -> Tensor:
+def widened(tensor: Tensor, context: Context) -> Tensor:
     if tensor.type.kind != "float" or tensor.type.itemsize == 1:
         raise ValueError("it computes with floats of 16 bits or more; cast first")
-    return tensor if tensor.type == _FLOAT64 else _cast(tensor, _FLOAT32, context)
+    return tensor if tensor.type == FLOAT64 else cast_to(tensor, FLOAT32, context)
 
 
 @Op.register
-@dataclass(frozen=True)
-class Cast(Op):
+class Cast(BuiltinOp, frozen=True):
     """Change the dtype. A value that does not fit is an error."""
 
     name = "cast"
@@ -45,14 +44,13 @@ class Cast(Op):
 
     def apply_group(self, tensors: list[Tensor], context: Context) -> list[Tensor]:
         context.remember([tensor.type.name for tensor in tensors])
-        return [_cast(tensor, dtype_named(self.dtype, context), context) for tensor in tensors]
+        return [cast_to(tensor, dtype_named(self.dtype, context), context) for tensor in tensors]
 
     def inverse(self) -> Op:
         return _CastBack()
 
 
-@dataclass(frozen=True)
-class _CastBack(Op):
+class _CastBack(BuiltinOp, frozen=True):
     name = "undo cast"
 
     def apply_group(self, tensors: list[Tensor], context: Context) -> list[Tensor]:
@@ -67,11 +65,10 @@ class _CastBack(Op):
             return tensor
         if old != tensor.type and old.itemsize >= tensor.type.itemsize and old.kind == "float":
             context.admit(f"the precision that the cast from {old} to {tensor.type} lost does not come back")
-        return _cast(tensor, old, context)
+        return cast_to(tensor, old, context)
 
 
-@dataclass(frozen=True)
-class _Arithmetic(Op):
+class _Arithmetic(BuiltinOp, frozen=True):
     by: float | int | str
 
     function: ClassVar[np.ufunc]
@@ -89,15 +86,15 @@ class _Arithmetic(Op):
             except FloatingPointError as error:
                 raise CastError(f"`{self}` takes values of {name!r} past the range of {tensor.type}.") from error
 
-        wide = _widened(tensor, context)
-        return _cast(Checked(compute, [wide], wide.type), tensor.type, context)
+        wide = widened(tensor, context)
+        return cast_to(Checked(compute, [wide], wide.type), tensor.type, context)
 
     def _check(self, by: float, context: Context) -> None:
         """Refuse an operand, or admit to what it loses."""
 
 
 @Op.register
-class Scale(_Arithmetic):
+class Scale(_Arithmetic, frozen=True):
     """Multiply by a number."""
 
     name = "scale"
@@ -107,7 +104,7 @@ class Scale(_Arithmetic):
         return _Unscale(self.by)
 
 
-class _Unscale(_Arithmetic):
+class _Unscale(_Arithmetic, frozen=True):
     name = "undo scale"
     function = np.divide
 
@@ -119,7 +116,7 @@ class _Unscale(_Arithmetic):
 
 
 @Op.register
-class Shift(_Arithmetic):
+class Shift(_Arithmetic, frozen=True):
     """Add a number."""
 
     name = "shift"
@@ -129,7 +126,7 @@ class Shift(_Arithmetic):
         return _Unshift(self.by)
 
 
-class _Unshift(_Arithmetic):
+class _Unshift(_Arithmetic, frozen=True):
     name = "undo shift"
     function = np.subtract
 
@@ -147,8 +144,7 @@ def _average(values: np.ndarray, axis: int) -> np.ndarray:
     return values.mean(axis, dtype=np.float64)
 
 
-@dataclass(frozen=True)
-class _Reduction(Op):
+class _Reduction(BuiltinOp, frozen=True):
     axis: int | None = None
 
     function: ClassVar[Callable[..., Any]]
@@ -169,11 +165,11 @@ class _Reduction(Op):
             raise ValueError(f"axis {axis} is empty")
         shape = tensor.shape[:axis] + tensor.shape[axis + 1 :]
         function = partial(type(self).function, axis=axis)
-        return _cast(derived.Computed(function, [_widened(tensor, context)], shape, _FLOAT64), tensor.type, context)
+        return cast_to(derived.Computed(function, [widened(tensor, context)], shape, FLOAT64), tensor.type, context)
 
 
 @Op.register
-class Sum(_Reduction):
+class Sum(_Reduction, frozen=True):
     """Add up along an axis; with none, add the tensors of a group."""
 
     name = "sum"
@@ -181,38 +177,8 @@ class Sum(_Reduction):
 
 
 @Op.register
-class Mean(_Reduction):
+class Mean(_Reduction, frozen=True):
     """Average along an axis; with none, average the tensors of a group."""
 
     name = "mean"
     function = _average
-
-
-@Op.register
-@dataclass(frozen=True)
-class WeightNorm(Op):
-    """Fold a group of gain and direction into `g * v / |v|`. The norm runs over the axes where `g` has size 1."""
-
-    name = "weight_norm"
-
-    def count(self, inputs: int, outputs: int) -> int:
-        return 1
-
-    def apply_group(self, tensors: list[Tensor], context: Context) -> list[Tensor]:
-        if len(tensors) != 2:
-            raise ValueError("it takes a group of two tensors: the gain, then the direction")
-        gain, direction = tensors
-        sizes = gain.shape or (1,) * direction.ndim
-        if len(sizes) != direction.ndim or any(g not in (1, v) for g, v in zip(sizes, direction.shape, strict=True)):
-            raise ValueError("the gain comes first, and has size 1 on the axes of the norm")
-        axes, name = tuple(axis for axis, size in enumerate(sizes) if size == 1), context.name
-
-        def fold(g: np.ndarray, v: np.ndarray) -> np.ndarray:
-            v = v.astype(np.float64)
-            norm = np.sqrt(np.square(v).sum(axes, keepdims=True))
-            if not norm.all():
-                raise CastError(f"The direction that goes with {name!r} has a norm of 0, so the weight would be NaN.")
-            return g * v / norm
-
-        inputs = [_widened(tensor, context) for tensor in tensors]
-        return [_cast(derived.Computed(fold, inputs, direction.shape, _FLOAT64), direction.type, context)]

@@ -1,18 +1,21 @@
 """Applying one stage of a recipe to named tensors."""
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import count
+
+from msgspec import Struct
 
 from weightport.core.errors import RecipeError
 from weightport.core.limits import MAX_TENSORS
 from weightport.core.names import closest, listing
 from weightport.recipes.context import Context, Environment
-from weightport.recipes.matching import BoundRule, Names
 from weightport.recipes.messages import citing
 from weightport.recipes.ops.checked import agreed
 from weightport.recipes.ops.fresh import Extra
 from weightport.recipes.params import Params
+from weightport.recipes.planning.completeness import Matches, check_lists, check_uniform
+from weightport.recipes.planning.matching import BoundRule, Names
 from weightport.recipes.record import KEPT, Memo
 from weightport.recipes.rules import Rule
 from weightport.recipes.spec import listed
@@ -22,13 +25,12 @@ from weightport.tensors.casts import Overflow
 from weightport.tensors.tensor import Tensor
 
 ParamsFor = Callable[[Mapping[str, Tensor]], Params]
-Matches = list[tuple[BoundRule, list[Context]]]
 
 _KEPT = Memo()
+_BATCH = 1024
 
 
-@dataclass(slots=True)
-class Made:
+class Made(Struct, gc=False):
     """A tensor that a stage made, from these names of its source, by this rule (None: it was kept)."""
 
     tensor: Tensor
@@ -58,15 +60,18 @@ class Application:
     def run(self, origin: str, may_leave: Callable[[str], bool]) -> None:
         matches, idle = self._match()
         self._settle_rest(origin, may_leave, idle)
-        self._check_uniform(matches)
-        self._check_lists(matches)
+        for capture in listed(self.stage.spec.uniform):
+            check_uniform(matches, capture)
+        with citing(self.stage.document.origin):
+            check_lists(matches, self.environment.params)
         for bound, contexts in matches:
             if bound.rule.same_as:
                 with citing(bound.rule.where):
                     self._guard_twins(bound, contexts)
         for bound, contexts in matches:
             with citing(bound.rule.where):
-                self._apply(bound, contexts)
+                for batch in _batches(contexts, whole=bool(bound.rule.pipeline.stacks)):
+                    self._apply(bound, batch)
         self._put_in_order()
 
     def _match(self) -> tuple[Matches, list[BoundRule]]:
@@ -131,33 +136,12 @@ class Application:
             "Correct the rule, or mark it `optional: true`."
         )
 
-    def _check_uniform(self, matches: Matches) -> None:
-        for capture in listed(self.stage.spec.uniform):
-            users = [match for match in matches if match[0].rule.target and capture in match[0].rule.source.captures]
-            indices = {context(capture) for _, contexts in users for context in contexts}
-            layers = 1 + max((index for index in indices if isinstance(index, int)), default=-1)
-            for bound, contexts in users:
-                with citing(bound.rule.where):
-                    bound.check_uniform(contexts, capture, layers)
-
-    def _check_lists(self, matches: Matches) -> None:
-        """A member of a list param that no name has would shift the positions of those after it."""
-        found: dict[str, set[int]] = {}
-        for bound, contexts in matches:
-            for param, capture in bound.rule.source.lists:
-                found.setdefault(param, set()).update(context.captures[capture] for context in contexts)
-        for param, positions in found.items():
-            for position, member in enumerate(members := self.environment.params(param)):
-                if position not in positions:
-                    fault = "twice" if members.count(member) > 1 else "but the source has no tensor for it"
-                    raise RecipeError(f"{self.stage.document.origin}: the param {param!r} lists {member!r} {fault}.")
-
     def _guard_twins(self, bound: BoundRule, contexts: list[Context]) -> None:
         """Have the tensor that stays check, as it is read, that the dropped one was its copy."""
         assert bound.rule.same_as is not None
         spellings = bound.templates(bound.rule.same_as)[0]
         for context in contexts:
-            names = [template.render(context.captures) for template in spellings]
+            names = [template.render([context.captures])[0] for template in spellings]
             twin = next(filter(self._tensors.__contains__, names), None)
             if twin is None:
                 raise RecipeError(f"{context.name!r} is dropped as a copy of {names[0]!r}, which the source lacks.")
@@ -177,10 +161,14 @@ class Application:
         contexts = bound.run(contexts)
         if rule.action == "drop":
             return
-        names_of, fresh = bound.namer(), rule.pipeline.initializes
+        names, fresh = bound.target_names(contexts), rule.pipeline.initializes
+        made, memo = [], _KEPT
         for context in contexts:
-            for name, tensor, sources in zip(names_of(context), context.tensors, context.sources, strict=True):
-                self._add(name, Made(tensor, () if fresh else sources, rule, context.memo))
+            if context.memo != memo:  # Neighbours mostly have equal memos, and then share one.
+                memo = context.memo
+            for member, tensor in enumerate(context.tensors):
+                made.append(Made(tensor, () if fresh else context.sources[member], rule, memo))
+        self._add(zip(names, made, strict=True))
         if len(self.made) > MAX_TENSORS:
             raise RecipeError(f"the recipe makes more than {MAX_TENSORS:,} tensors.")
 
@@ -191,15 +179,25 @@ class Application:
                 if name not in self._twins:
                     self._losing.add(rule)
 
-    def _add(self, name: str, made: Made) -> None:
-        if (other := self.made.setdefault(name, made)) is not made:
-            first, second = (repr(one.sources[0]) if one.sources else "a new tensor" for one in (other, made))
-            how = other.rule.where if other.rule else "kept as it is"
-            raise RecipeError(f"both {first} ({how}) and {second} would be named {name!r}.")
+    def _add(self, named: Iterable[tuple[str, Made]]) -> None:
+        for name, made in named:
+            if (other := self.made.setdefault(name, made)) is not made:
+                first, second = (repr(one.sources[0]) if one.sources else "a new tensor" for one in (other, made))
+                how = other.rule.where if other.rule else "kept as it is"
+                raise RecipeError(f"both {first} ({how}) and {second} would be named {name!r}.")
 
     def _put_in_order(self) -> None:
         """Follow the order of the source, so that it is read from front to back. New tensors come last."""
-        positions = {name: position for position, name in enumerate(self._tensors)}
+        positions = dict(zip(self._tensors, count()))
         places = [positions[made.sources[0]] if made.sources else len(positions) for made in self.made.values()]
-        items = list(self.made.items())
-        self.made = dict(map(items.__getitem__, sorted(range(len(items)), key=places.__getitem__)))
+        if places != sorted(places):
+            items = list(self.made.items())
+            self.made = dict(map(items.__getitem__, sorted(range(len(items)), key=places.__getitem__)))
+
+
+def _batches(contexts: list[Context], whole: bool) -> Iterator[list[Context]]:
+    """Empty the list a batch at a time, so that results take the memory of the matches that they come from."""
+    size = len(contexts) if whole else _BATCH
+    while batch := contexts[:size]:
+        del contexts[:size]
+        yield batch

@@ -1,22 +1,23 @@
 """Making a plan: each stage of a chain in turn, and then the checkpoint and the report."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import translate
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from weightport.core import trees
 from weightport.core.collection import collector_paused
 from weightport.core.errors import RecipeError
-from weightport.recipes.applying import Application, Made
-from weightport.recipes.directions import Forward, Recorded, Unrecorded
 from weightport.recipes.messages import choices
 from weightport.recipes.ops.fresh import Extra
 from weightport.recipes.params import Config, Params, Settings
-from weightport.recipes.plan import Plan, ancestors
-from weightport.recipes.record import RECORD_KEY, Step, encode_steps, read_steps
+from weightport.recipes.planning.applying import Application, Made
+from weightport.recipes.planning.directions import Forward, Recorded, Unrecorded
+from weightport.recipes.planning.plan import Plan, ancestors, lineage
+from weightport.recipes.record import RECORD_KEY, Step, Undo, encode_steps, read_steps
 from weightport.recipes.stages import Stage
 from weightport.recipes.templates import Template
 from weightport.tensors.casts import Overflow
@@ -38,12 +39,11 @@ class Planner:
         given: Mapping[str, Any],
         config: Config,
         overflow: Overflow,
-        allow_unused: str | Iterable[str],
+        allow_unused: Sequence[str],
     ) -> None:
         self._source, self._given, self._overflow = source, given, overflow
         self._settings = Settings(source, config)
-        patterns = [allow_unused] if isinstance(allow_unused, str) else allow_unused
-        self._may_leave = re.compile("|".join(map(translate, patterns)) or "(?!)").match
+        self._may_leave = re.compile("|".join(map(translate, allow_unused)) or "(?!)").match
         self._tensors: Mapping[str, Tensor] = {**source.tensors, **{k: Extra(v) for k, v in source.extras.items()}}
         self._metadata, self._steps = dict(source.metadata), read_steps(source)
         self._stages: list[Mapping[str, Made]] = []
@@ -76,6 +76,9 @@ class Planner:
         self._params |= application.environment.params.known
         self._left += application.left
         self._lossy += application.environment.lossy
+        last = self._steps[-1] if self._steps else None
+        if stage.inverted and not undone and last and last.recipe == stage.name and not last.inverse:
+            self._lossy.append(_edited(stage, last))
         self._record(application, undone)
 
     def _application(self, stage: Stage, undone: Step | None) -> Application:
@@ -84,11 +87,12 @@ class Planner:
         if not stage.inverted:
             return Forward(stage, self._tensors, params, self._overflow)
         if undone and (undo := undone.unpack(self._source.origin)):
-            return Recorded(stage, self._tensors, params, self._overflow, undo)
+            tensors = self._tensors if self._stages else {**self._source.tensors, **_as_made(self._source.extras, undo)}
+            return Recorded(stage, tensors, params, self._overflow, undo)
         return Unrecorded(stage, self._tensors, params, self._overflow)
 
     def _step_to_undo(self, stage: Stage) -> Step | None:
-        step = next((step for step in reversed(self._steps) if step.digest == stage.digest), None)
+        step = next((step for step in reversed(self._steps) if stage.made(step)), None)
         if step is not None and step.inverse == stage.inverted:
             recipe = f"the inverse of {stage.name!r}" if stage.inverted else repr(stage.name)
             raise RecipeError(
@@ -124,8 +128,10 @@ class Planner:
             self._metadata |= stated
 
     def _checkpoint(self, lists: bool) -> Checkpoint:
-        tensors = {name: tensor for name, tensor in self._tensors.items() if type(tensor) is not Extra}
         extras = Extras({name: extra.value for name, extra in self._tensors.items() if type(extra) is Extra})
+        tensors = self._tensors
+        if extras:
+            tensors = {name: tensor for name, tensor in tensors.items() if type(tensor) is not Extra}
         self._metadata.pop(RECORD_KEY, None)
         if self._steps:
             self._metadata[RECORD_KEY] = encode_steps(self._steps)
@@ -133,18 +139,34 @@ class Planner:
         return replace(self._source, tensors=tensors, extras=extras, metadata=self._metadata, paths=paths)
 
     def _report(self, checkpoint: Checkpoint) -> Report:
-        report, alive = Report(nbytes=checkpoint.nbytes), set[str]()
-        *earlier, last = self._stages
-        for name, tensor in checkpoint.items():
-            sources = ancestors(earlier, last[name].sources) if earlier else last[name].sources
-            alive.update(sources if earlier else ())
-            (report.loaded if sources else report.initialized).append(name)
-            if sources and self._source.tensors[sources[0]].type.name != tensor.type.name:
-                report.cast.append(name)
+        report, before = Report(nbytes=checkpoint.nbytes), self._source.tensors
+        ancestry = lineage(self._stages)
+        for (name, tensor), sources in zip(self._tensors.items(), ancestry, strict=True):
+            if type(tensor) is not Extra:
+                (report.loaded if sources else report.initialized).append(name)
+                if sources and before[sources[0]].type.name != tensor.type.name:
+                    report.cast.append(name)
         # A later stage may drop one of several tensors that were made from the same source.
+        alive = set(chain.from_iterable(ancestry)) if self._stages[1:] else ()
         report.dropped.extend(name for name in dict.fromkeys(self._dropped) if name not in alive)
         report.unused.extend(name for name in dict.fromkeys(self._unused) if name not in alive)
         return report
+
+
+def _as_made(extras: Mapping[str, Any], undo: Undo) -> dict[str, Extra]:
+    """The extras under the names that the recipe gave them. A file keeps those that form a subtree as one value."""
+    made: dict[str, Any] = {}
+    for name, value in extras.items():
+        leaves = {} if undo.memos.recall([name]) else trees.flatten({name: value})
+        made |= {key: leaves[key][1] for key in leaves} if undo.memos.recall(leaves) else {name: value}
+    return {name: Extra(value) for name, value in made.items()}
+
+
+def _edited(stage: Stage, step: Step) -> str:
+    return (
+        f"{stage.document.origin}: the source was made by another edition of this recipe, so its record is not used. "
+        f"If the rules and their ops are still in the same order, add `formerly: {step.digest}`."
+    )
 
 
 def _paths(names: Collection[str], known: Mapping[str, trees.TreePath] | None) -> dict[str, trees.TreePath] | None:

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 
 from weightport.core.errors import RecipeError
-from weightport.recipes.applying import Application, ParamsFor
 from weightport.recipes.context import Context
-from weightport.recipes.matching import BoundRule, Names
 from weightport.recipes.messages import citing
+from weightport.recipes.planning.applying import Application, ParamsFor
+from weightport.recipes.planning.matching import BoundRule, Names
 from weightport.recipes.record import KEPT, Edit, Table, Undo
 from weightport.recipes.renaming import restored
 from weightport.recipes.stages import Stage
@@ -62,8 +62,7 @@ class Recorded(Application):
         made |= {name: made[twin] for name, twin in self._undo.twins.items() if twin in made}
         edits = self._undo.edits.recall(made)
         with citing(self.stage.document.origin):
-            for name, one in made.items():
-                self._add(restored(name, edits[name]) if name in edits else name, one)
+            self._add((restored(name, edits[name]) if name in edits else name, one) for name, one in made.items())
 
 
 class Unrecorded(Application):
@@ -108,8 +107,6 @@ def _admit_drops(application: Application, indices: list[int]) -> None:
     stage, admit = application.stage, application.environment.admit
     for rule in stage.rules:
         if rule.index in indices:
-            application.environment.admit(
-                rule.where, f"whatever was dropped as {rule.source.text!r} does not come back"
-            )
+            admit(rule.where, f"whatever was dropped as {rule.source.text!r} does not come back")
     if KEPT in indices:
         admit(stage.document.origin, "whatever `otherwise: drop` took does not come back")

@@ -1,14 +1,15 @@
 """A recipe bound to a source."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
+
+from msgspec import Struct
 
 from weightport.core.errors import RecipeError
 from weightport.core.names import fold, printable
 from weightport.core.sizes import format_size
-from weightport.recipes.applying import Made
+from weightport.recipes.planning.applying import Made
 from weightport.recipes.rules import Rule
 from weightport.recipes.templates import Template
 from weightport.tensors.checkpoint import Checkpoint
@@ -17,8 +18,7 @@ from weightport.tensors.report import Report
 _MAX_LISTED = 6
 
 
-@dataclass(frozen=True, repr=False)
-class Plan:
+class Plan(Struct, frozen=True, dict=True, eq=False):
     """Every target tensor as an expression of source tensors, built and checked from headers alone."""
 
     checkpoint: Checkpoint
@@ -34,7 +34,7 @@ class Plan:
 
     def leaves(self, name: str) -> bool:
         """Whether a `leave` rule says that the model keeps its own value for this name."""
-        return any(template.match(name) is not None for template in self.left)
+        return any(template.match([name]) for template in self.left)
 
     def require_accepted(self) -> None:
         if self.guessed:
@@ -47,7 +47,7 @@ class Plan:
     @cached_property
     def sources(self) -> dict[str, tuple[str, ...]]:
         """For each name in the result, the names in the source that it is made from."""
-        return {name: ancestors(self.stages, [name]) for name in self.stages[-1]}
+        return dict(zip(self.stages[-1], lineage(self.stages), strict=True))
 
     def _ops(self, name: str) -> tuple[str, ...]:
         ops: list[str] = []
@@ -82,6 +82,12 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"<Plan: {self.report}>"
+
+
+def lineage(stages: Sequence[Mapping[str, Made]]) -> list[tuple[str, ...]]:
+    """The `ancestors` of every name after the last of these stages."""
+    *earlier, last = stages
+    return [ancestors(earlier, made.sources) if earlier else made.sources for made in last.values()]
 
 
 def ancestors(stages: Sequence[Mapping[str, Made]], names: Sequence[str]) -> tuple[str, ...]:
