@@ -3,8 +3,12 @@ import itertools
 import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -96,7 +100,7 @@ def test_every_flipped_bit_is_caught_and_named(tmp_path):
             damaged[bit // 8] ^= 1 << bit % 8
             path.write_bytes(damaged)
             with pytest.raises(wp.FormatError, match=f"checkpoint_2.{path.name}") as error:
-                manager.verify() if bit % 2 else manager.restore()
+                [manager.verify, manager.restore, lambda: wp.verify(tmp_path)][bit % 3]()
             if path.suffix == ".safetensors" and (from_end := len(clean) - bit // 8) <= 800:
                 assert ("'w'" if from_end <= 400 else "'b'") in str(error.value)
         path.write_bytes(clean)
@@ -111,6 +115,8 @@ def test_a_step_that_lost_a_file_is_reported_and_not_skipped(tmp_path, name):
     (tmp_path / "checkpoint_2" / name).unlink()
     with pytest.raises(wp.NotFoundError, match=name):
         manager.restore()
+    with pytest.raises(wp.WeightportError, match="no checkpoint" if name.startswith("state") else name):
+        wp.verify(tmp_path)
     assert manager.restore(1).state["value"] == 1
     manager.save(2, state(3), overwrite=True)
     assert values(manager) == {1: 1, 2: 3}
@@ -139,7 +145,7 @@ def test_a_newer_format_is_refused_and_never_pruned(tmp_path):
     assert manager.steps() == [1, 2]
 
 
-@pytest.mark.parametrize(("owner", "name"), [(os, "listdir"), (Path, "read_bytes")])
+@pytest.mark.parametrize(("owner", "name"), [(os, "listdir"), (os, "open")])
 def test_a_reader_gets_the_new_step_when_the_latest_is_pruned_under_it(tmp_path, monkeypatch, owner, name):
     writer, original = wp.CheckpointManager(tmp_path, keep=1), getattr(owner, name)
     writer.save(1, state(1))
@@ -152,3 +158,49 @@ def test_a_reader_gets_the_new_step_when_the_latest_is_pruned_under_it(tmp_path,
 
     monkeypatch.setattr(owner, name, overtaken)
     assert wp.CheckpointManager(tmp_path).restore().state["value"] == 2
+
+
+def test_a_state_that_has_left_its_step_verifies_without_the_record(tmp_path):
+    wp.CheckpointManager(tmp_path).save(1, state(1))
+    wp.convert(tmp_path, export := tmp_path / "export" / "checkpoint_1")
+    assert wp.verify(export).ok
+    assert wp.verify(shutil.copy(tmp_path / "checkpoint_1" / "state.safetensors", tmp_path / "export")).ok
+
+
+@posix_only
+@pytest.mark.parametrize("background", [False, True])
+def test_after_ctrl_c_a_step_is_whole_or_leaves_no_trace(tmp_path, monkeypatch, background):
+    manager, pwrite, is_waiting = wp.CheckpointManager(tmp_path, keep=1), os.pwrite, threading.Event()
+    manager.save(1, state(1))
+
+    def interrupted(*args):
+        monkeypatch.undo()
+        is_waiting.wait()
+        time.sleep(0.05)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        time.sleep(0.1)
+        return pwrite(*args)
+
+    monkeypatch.setattr(os, "pwrite", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        if background:
+            manager.save(2, state(2), background=True)
+        is_waiting.set()
+        manager.wait() if background else manager.save(2, state(2))
+    manager.wait()
+    assert os.listdir(tmp_path) == [f"checkpoint_{2 if background else 1}"]
+
+
+def test_a_save_from_a_signal_handler_does_not_wait_for_the_one_it_interrupted(tmp_path, monkeypatch):
+    manager = wp.CheckpointManager(tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(wp.StorageError, match="signal handler"):
+        patch.setattr(os, "fsync", lambda _: manager.save(2, state(2)))
+        manager.save(1, state(1))
+    manager.save(2, state(2))
+    assert os.listdir(tmp_path) == ["checkpoint_2"]
+
+
+@posix_only
+def test_a_read_only_folder_restores_and_refuses_changes():
+    with tempfile.TemporaryDirectory() as folder:  # No other user may enter `tmp_path`.
+        subprocess.run([sys.executable, CRASHING, "lack_permission", folder], check=True)

@@ -1,7 +1,11 @@
+import os
+import threading
+
 import numpy as np
 import pytest
 
 import weightport as wp
+from weightport.training import snapshots
 
 jax = pytest.importorskip("jax")
 optax = pytest.importorskip("optax")
@@ -118,3 +122,40 @@ def test_a_keras_model_with_its_optimizer(manager):
     restored = manager.restore(like=make())
     assert wp.diff(trained(restored.state), trained(saved)).ok
     assert restored.config == {"dtypes": ["bfloat16", "float32", "int8"]}
+
+
+def test_a_compiled_keras_models_optimizer_is_built_for_restoring(manager):
+    keras = pytest.importorskip("keras")
+
+    def make():
+        model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3)])
+        model.compile("adam", "mse")
+        return {"model": model, "optimizer": model.optimizer}
+
+    saved = make()
+    saved["optimizer"].apply(*[saved["model"].trainable_variables] * 2)
+    manager.save(1, saved)
+    assert wp.diff(manager.restore(like=make()).state, saved).ok
+
+
+def test_what_grows_comes_back_in_its_own_library(manager):
+    hk = pytest.importorskip("haiku")
+    (keys := hk.PRNGSequence(jax.random.key(1))).reserve(3)
+    manager.save(1, {"losses": [jnp.ones(()), jnp.ones(()), np.ones(())], "best": keys.take(1), "keys": keys})
+    restored = manager.restore(like={"losses": [], "best": None, "keys": hk.PRNGSequence(0)}).state
+    assert [isinstance(loss, jax.Array) for loss in restored["losses"]] == [True, True, False]
+    assert restored["best"][0].dtype == jax.random.key(0).dtype
+    assert restored["keys"].take(4) == keys.take(4)
+
+
+def test_a_background_save_copies_no_array_on_the_cpu_and_still_outlives_donation(manager, monkeypatch):
+    update = jax.jit(lambda state: jax.tree.map(lambda array: array + 1, state), donate_argnums=0)
+    state = jax.block_until_ready(update({"donated": jnp.zeros(1 << 20), "deleted": jnp.zeros(1 << 20)}))
+    updated, ftruncate = threading.Event(), os.ftruncate
+    monkeypatch.setattr(os, "ftruncate", lambda *args: updated.wait(30) and ftruncate(*args))
+    monkeypatch.setattr(snapshots, "fill", lambda parts, _: parts and pytest.fail("an array was copied"))
+    manager.save(1, state, background=True)
+    state.pop("deleted").delete()
+    jax.block_until_ready([update(update(state)), jnp.zeros(1 << 20)])
+    updated.set()
+    assert all((array == 1).all() for array in manager.restore().state.values())

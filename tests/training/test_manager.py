@@ -5,6 +5,7 @@ import json
 import math
 import os
 import random
+import re
 import subprocess
 import sys
 import threading
@@ -127,6 +128,49 @@ def test_generators_and_objects_with_a_state_dict_go_on_where_they_were(manager)
         manager.restore(like=[np.random.Generator(np.random.MT19937()), *fresh[1:]])
 
 
+def test_the_modules_random_and_numpy_random_stand_for_their_global_generators(manager):
+    manager.save(1, generators := [random, np.random])
+    draws = [each.random() for each in generators]
+    assert [each.random() for each in manager.restore(like=generators).state] == draws
+
+
+def histories(length):
+    return {
+        "losses": [0.5] * length,
+        "by_name": collections.defaultdict(list, {f"loss {i}": [0.5] for i in range(length)}),
+        "counts": collections.Counter(range(length)),
+        "scalars": [{"loss": np.array(i)} for i in range(length)],
+        "window": collections.deque([np.ones(2)] * length, maxlen=3),
+    }
+
+
+@pytest.mark.parametrize(("saved", "fresh"), [(2, 0), (4, 1), (1, 2), (0, 2)])
+def test_a_history_takes_the_saved_length(manager, saved, fresh):
+    manager.save(1, histories(saved))
+    restored = manager.restore(like=(like := histories(fresh))).state
+    assert repr(restored) == repr(histories(saved))
+    assert len(like["losses"]) == len(like["counts"]) == fresh
+
+
+def test_none_and_empty_containers_take_what_was_saved_unless_it_is_to_stay_unused(manager):
+    manager.save(1, saved := {"best": {"w": np.ones(2), "step": 1}, "mean": np.ones(2), "samples": [np.ones(2)]})
+    like = {"best": None, "mean": None, "samples": []}
+    assert spelt(manager.restore(like=like).state) == spelt(saved)
+    assert manager.restore(like=like, allow_missing="best", allow_unused="best").state["best"] is None
+
+
+def test_a_list_of_layers_does_not_grow(manager):
+    manager.save(1, {"layers": [np.ones(2)] * 2})
+    with pytest.raises(wp.LoadError, match=r"layers\.1"):
+        manager.restore(like={"layers": [np.ones(2)]})
+
+
+def test_a_value_that_the_templates_enum_has_lost_is_a_mismatch(manager):
+    manager.save(1, {"phase": "warm"})
+    with pytest.raises(wp.LoadError, match="'warm', which is no Phase"):
+        manager.restore(like={"phase": enum.Enum("Phase", {"MAIN": "main"}).MAIN})
+
+
 @pytest.mark.parametrize("background", [False, True])
 def test_what_would_need_pickling_is_refused_by_name(manager, background):
     with pytest.raises(wp.FormatError, match=r"'hooks\.0' is a function"):
@@ -137,14 +181,14 @@ def test_what_would_need_pickling_is_refused_by_name(manager, background):
 def test_every_mismatch_names_its_path(manager):
     ones = np.ones(2, np.float32)
     manager.save(1, {"shape": ones, "dtype": ones, "array": ones, "text": "a", "old": {"w": ones, "n": 1}, "e": 1})
-    like = {"shape": ones[:1], "dtype": np.ones(2, np.float16), "array": None, "text": ones, "new": [ones, 0]}
+    like = {"shape": ones[:1], "dtype": np.ones(2, np.float16), "array": 0, "text": ones, "new": [ones, 0]}
     with pytest.raises(wp.LoadError, match="checkpoint_1 does not fit") as error:
         manager.restore(like=like | {"e": ()})
     for part in (
         "int, but the template has an empty tuple:\n  e",
         "shape [2], but the template has [1]:\n  shape",
         "float32, but the template has float16 (cast=True converts):\n  dtype",
-        "an array, but the template has None:\n  array",
+        "an array, but the template has 0:\n  array",
         "str, but the template has an array:\n  text",
         "not saved (allow_missing= keeps the template's):\n  new.{0,1}",
         "restores a part):\n  old.n\n  old.w",
@@ -235,11 +279,53 @@ def test_what_others_wrote_is_neither_counted_nor_pruned_nor_replaced(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"keep": 0}, {"keep_every": 1.5}, {"best_mode": "low"}, {"keep_best": 2}, {"timeout": 0}]
+    "options",
+    [
+        {"keep": 0},
+        {"keep": True},
+        {"keep_every": 1.5},
+        {"best_mode": "low"},
+        {"keep_best": 2},
+        {"best_metric": min},
+        {"timeout": 0},
+        {"timeout": "1"},
+        {"defaults": [1]},
+    ],
 )
 def test_senseless_options_are_refused(tmp_path, options):
     with pytest.raises(wp.ConfigError, match=next(iter(options))):
         wp.CheckpointManager(tmp_path, **options)
+
+
+@pytest.mark.parametrize("options", [{"subtree": ["a"]}, {"allow_missing": True}, {"allow_unused": [1]}, {"scope": []}])
+def test_wrongly_typed_options_of_restore_are_refused(manager, options):
+    with pytest.raises(wp.ConfigError, match=next(iter(options))):
+        manager.restore(**options)
+
+
+def test_metrics_are_named_numbers(manager):
+    for metrics in (0.5, {"loss": np.ones(2)}):
+        with pytest.raises(wp.ConfigError, match="metric"):
+            manager.save(1, state(1), metrics=metrics)
+
+
+def test_a_folder_may_have_any_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    manager = wp.CheckpointManager("~/é [a-z]*? {x}", keep=1)
+    for step in (1, 2):
+        manager.save(step, state(step))
+    assert os.listdir(tmp_path / "é [a-z]*? {x}") == ["checkpoint_2"]
+    assert wp.diff(manager.restore().state, "~/é [a-z]*? {x}").ok
+
+
+def test_saving_and_resuming_look_into_only_the_newest_of_many_steps(tmp_path, monkeypatch):
+    manager = wp.CheckpointManager(tmp_path, keep=2, keep_every=10)
+    for step in range(10, 100, 10):
+        manager.save(step, state(step))
+    looked_at, stat = [], os.stat
+    monkeypatch.setattr(os, "stat", lambda path, **options: looked_at.append(str(path)) or stat(path, **options))
+    manager.save(manager.restore().step + 1, state(1))
+    assert set(re.findall(r"checkpoint_(\d+)", " ".join(looked_at))) == {"90", "91"}
 
 
 @pytest.mark.parametrize("step", [-1, 1.5, "1", True, {}])

@@ -3,6 +3,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,10 @@ def run_job(program, action, folder, count):
     environment = os.environ | {"OMP_NUM_THREADS": "1", "XLA_FLAGS": ""}
     processes = [subprocess.Popen([*command, *map(str, (i, count, port))], env=environment) for i in range(count)]
     try:
-        assert [process.wait(240) for process in processes] == [0] * count
+        # The others would wait long for one that has failed.
+        while None in (statuses := [process.poll() for process in processes]) and not any(statuses):
+            time.sleep(0.05)
+        assert statuses == [0] * count
     finally:
         for process in processes:
             process.kill()

@@ -1,9 +1,7 @@
 """`weightport.CheckpointManager`."""
 
-import atexit
 import operator
-import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -11,17 +9,20 @@ from typing import Any, Literal, Self
 from weightport.core.collection import collector_paused
 from weightport.core.configs import plain_config
 from weightport.core.errors import ConfigError, NotFoundError, StorageError
+from weightport.sources.step_records import Metrics, Record
 from weightport.storage.addresses import Address, locate
 from weightport.storage.locations import LocalLocation
 from weightport.tensors import reading
-from weightport.training.capture import Snapshots, capture
-from weightport.training.processes import Team
-from weightport.training.records import Record
-from weightport.training.restoring import Leniency, as_template
-from weightport.training.retention import Metrics, Retention
-from weightport.training.saved import Saved, as_plain_tree
-from weightport.training.saving import Save, telling_failures
+from weightport.training.background import BackgroundSave
+from weightport.training.capture import capture
+from weightport.training.leniency import Leniency
+from weightport.training.processes import Peers
+from weightport.training.restoring import restore_into
+from weightport.training.retention import Retention
+from weightport.training.saved import Saved
+from weightport.training.saving import Save, sharing_failures
 from weightport.training.scopes import Scopes, check_config, chosen_scope, resolve_scopes
+from weightport.training.snapshots import Snapshots
 from weightport.training.steps import Run
 
 
@@ -60,7 +61,7 @@ class CheckpointManager:
     ) -> None:
         if not isinstance(location := locate(folder), LocalLocation):
             raise StorageError(f"{location} is not a folder on a file system, which steps need. Mount it first.")
-        if not timeout > 0:
+        if not (isinstance(timeout, int | float) and timeout > 0):
             raise ConfigError(f"`timeout` must be a positive number of seconds, not {timeout!r}.")
         self.folder = location.path.absolute()
         self._run = Run(self.folder)
@@ -68,7 +69,7 @@ class CheckpointManager:
         self._scopes, self._defaults = resolve_scopes(scopes, defaults)
         self._collective, self._timeout = collective, timeout
         self._snapshots = Snapshots()
-        self._pending: _Background | None = None
+        self._pending: BackgroundSave | None = None
 
     @collector_paused()
     def save(
@@ -85,19 +86,21 @@ class CheckpointManager:
 
         With `background`, return once the state is copied; `wait`, `close` or the next call raises what went wrong.
         """
-        team = Team.current(self._timeout) if self._collective else None
-        with telling_failures(team):
+        peers = Peers.current(self._timeout) if self._collective else None
+        with sharing_failures(peers):
             self.wait()
-            record = Record(_step_number(step), plain_config(config), _numbers(metrics or {}))
+            record = Record(
+                _step_number(step), plain_config(config), _metric_values({} if metrics is None else metrics)
+            )
             self._retention.check_metrics(record.metrics)
             self._run.check_free(record.step, overwrite)
             captured = capture(state)
             if background:
                 captured = self._snapshots.take(captured)
-        record = replace(record, kinds=captured.kinds, processes=team.size if team else 1)
-        save = Save(self._run, self._retention, overwrite, record, captured, team)
+        record = replace(record, kinds=captured.kinds, library=captured.library, processes=peers.size if peers else 1)
+        save = Save(self._run, self._retention, overwrite, record, captured, peers)
         if background:
-            self._pending = _Background(save, record.step)
+            self._pending = BackgroundSave(save, record.step)
         else:
             save()
 
@@ -125,30 +128,33 @@ class CheckpointManager:
         chosen_scope(self._scopes, scope)
         if scope is not None and config is None:
             raise ConfigError(f"The scope {scope!r} has nothing to check. Pass this run's config as config=.")
+        if not isinstance(subtree, str):
+            raise ConfigError(f'`subtree` must be a dotted name, such as "params", not {subtree!r}.')
+        leniency = Leniency.of(allow_missing, allow_unused, cast)
 
         def check(record: Record, folder: Path) -> None:
-            check_config(record.config, config, self._scopes, scope, defaults=self._defaults, where=str(folder))
+            if config is not None:
+                check_config(record.config, config, self._scopes, scope, defaults=self._defaults, where=str(folder))
 
-        record, stored = self._run.open(None if step is None else _step_number(step), None if config is None else check)
+        record, stored = self._run.open(None if step is None else _step_number(step), check)
         with stored:
             saved = Saved.of(stored, record, subtree.removesuffix("."), recipe, params)
-            leniency = Leniency(_patterns(allow_missing), _patterns(allow_unused), cast)
-            state = as_plain_tree(saved) if like is None else as_template(saved, like, leniency)
+            state = saved.plain_tree() if like is None else restore_into(like, saved, leniency)
         return Restored(record.step, state, record.config, record.metrics)
 
     def steps(self) -> list[int]:
         """The complete steps, in ascending order."""
-        return list(self._run.steps())
+        return self._run.steps()
 
     def latest(self) -> int | None:
-        return max(self._run.steps(), default=None)
+        return self._run.latest()
 
     def best(self) -> int:
         """The step with the best `best_metric`."""
         if (metric := self._retention.best_metric) is None:
             raise ConfigError('The best step needs the metric to rank by, such as best_metric="loss".')
         self.wait()
-        metrics = {step: Record.read(folder, step).metrics for step, folder in self._run.steps().items()}
+        metrics = {step: self._run.record(step).metrics for step in self._run.steps()}
         if not (ranked := self._retention.ranked(metrics)):
             raise NotFoundError(f"No step in {self.folder} has the metric {metric!r}. Pass it to save in metrics=.")
         return ranked[0]
@@ -167,10 +173,8 @@ class CheckpointManager:
 
     def wait(self) -> None:
         """Return once the last save is durable, or raise why it is not."""
-        if (pending := self._pending) is not None:
-            pending.join()  # If this is interrupted, the save is still pending.
-            self._pending = None
-            pending.finish()
+        if self._pending is not None:
+            self._pending.result()
 
     def close(self) -> None:
         """`wait`, and give back the memory that background saves use."""
@@ -186,30 +190,6 @@ class CheckpointManager:
         self.close()
 
 
-class _Background(threading.Thread):
-    """A save on its own thread. The interpreter waits for it at exit, and prints a failure that nobody collected."""
-
-    def __init__(self, save: Callable[[], None], step: int) -> None:
-        super().__init__(target=save, name=f"weightport-step-{step}", daemon=False)
-        self._step = step
-        self._failure: BaseException | None = None
-        self.start()
-
-    def run(self) -> None:
-        try:
-            super().run()
-        except BaseException as failure:
-            failure.add_note(f"This happened while step {self._step} was being saved in the background.")
-            self._failure = failure
-            atexit.register(self.finish)
-
-    def finish(self) -> None:
-        if (failure := self._failure) is not None:
-            self._failure = None
-            atexit.unregister(self.finish)
-            raise failure
-
-
 def _step_number(step: Any) -> int:
     try:
         number = -1 if isinstance(step, bool) else operator.index(step)
@@ -217,19 +197,19 @@ def _step_number(step: Any) -> int:
         number = -1
     if number < 0:
         shown = repr(step) if isinstance(step, int | float | str) else f"a {type(step).__name__}"
-        raise ConfigError(f"A step is a whole number from 0 up, not {shown}. It comes first: save(step, state).")
+        raise ConfigError(
+            f"A step is a whole number from 0 up, not {shown}. Write save(step, state) and restore(step, like=state)."
+        )
     return number
 
 
-def _numbers(metrics: Mapping[str, Any]) -> Metrics:
-    numbers: dict[str, float | None] = {}
+def _metric_values(metrics: Any) -> Metrics:
+    if not isinstance(metrics, Mapping):
+        raise ConfigError(f'`metrics` maps names to numbers, as in {{"loss": 0.5}}. It is a {type(metrics).__name__}.')
+    values: dict[str, float | None] = {}
     for name, value in metrics.items():
         try:
-            numbers[str(name)] = None if value is None else float(value.item() if hasattr(value, "item") else value)
+            values[str(name)] = None if value is None else float(value.item() if hasattr(value, "item") else value)
         except (TypeError, ValueError, RuntimeError) as error:
             raise ConfigError(f"The metric {name!r} must be one number or None. Reduce it first.") from error
-    return numbers
-
-
-def _patterns(patterns: str | Iterable[str]) -> list[str]:
-    return [patterns] if isinstance(patterns, str) else list(patterns)
+    return values

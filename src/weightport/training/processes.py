@@ -9,6 +9,7 @@ import sys
 import zlib
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, Protocol, TypeVar
 
 import msgspec
@@ -44,13 +45,12 @@ class _JaxStore:
 
 class _TorchStore:
     def __init__(self, store: Any) -> None:
-        self._shared, self._own = store, None
+        self._shared = store
 
-    @property
+    @cached_property
     def _store(self) -> Any:
         # Waiting on the job's own connection would block whatever else needs it.
-        self._own = self._own or self._shared.clone()
-        return self._own
+        return self._shared.clone()
 
     def put(self, key: str, value: bytes) -> None:
         self._store.set(key, value)
@@ -63,15 +63,15 @@ class _TorchStore:
 
 
 @dataclass(frozen=True)
-class _Letter:
+class _Message:
     content: msgspec.Raw
     failure: tuple[str, str] | None = None
     """An error's class and message."""
 
 
 @dataclass(frozen=True)
-class Team:
-    """This process's part in one save. A topic goes once between process 0 and each of the others."""
+class Peers:
+    """The processes that make one save. A topic goes once between process 0 and each of the others."""
 
     index: int
     size: int
@@ -81,8 +81,8 @@ class Team:
     _sent: set[tuple[str, int]] = field(default_factory=set)
 
     @classmethod
-    def current(cls, timeout: float) -> "Team | None":
-        """The next save's team under jax.distributed or torch.distributed; None for a process on its own."""
+    def current(cls, timeout: float) -> "Peers | None":
+        """Those of the next save under jax.distributed or torch.distributed; None for a process on its own."""
         found = _under_jax() or _under_torch()
         if found is None:
             return None
@@ -92,14 +92,14 @@ class Team:
         return cls(index, size, timeout, store, prefix)
 
     def send(self, topic: str, other: int, content: Any = None) -> None:
-        """Send a value, or an exception for `receive` to raise. The first letter on a topic is the one that counts."""
+        """Send a value, or an exception for `receive` to raise. The first message on a topic is the one that counts."""
         if (topic, other) in self._sent:
             return
         self._sent.add((topic, other))
         failure = (type(content).__name__, str(content)) if isinstance(content, BaseException) else None
-        letter = _Letter(msgspec.Raw(msgspec.msgpack.encode(None if failure else content)), failure)
+        message = _Message(msgspec.Raw(msgspec.msgpack.encode(None if failure else content)), failure)
         try:
-            self._store.put(self._key(topic, other), zlib.compress(msgspec.msgpack.encode(letter), 1))
+            self._store.put(self._key(topic, other), zlib.compress(msgspec.msgpack.encode(message), 1))
         except RuntimeError as error:
             raise StorageError(f"Cannot reach process {other}: the job's coordinator is gone ({error}).") from error
 
@@ -113,14 +113,14 @@ class Team:
                 f"Process {other} died, or did not answer within {seconds:g} s (timeout=). Every process must call "
                 "save; if only one is meant to, make its manager with collective=False."
             ) from error
-        letter = msgspec.msgpack.decode(zlib.decompress(data), type=_Letter)
-        if letter.failure is not None:
-            kind, message = letter.failure
-            raise getattr(errors, kind, WeightportError)(f"Process {other} failed: {message or kind}")
-        return msgspec.msgpack.decode(letter.content, type=type)
+        message = msgspec.msgpack.decode(zlib.decompress(data), type=_Message)
+        if message.failure is not None:
+            kind, text = message.failure
+            raise getattr(errors, kind, WeightportError)(f"Process {other} failed: {text or kind}")
+        return msgspec.msgpack.decode(message.content, type=type)
 
     def _key(self, topic: str, other: int) -> str:
-        return f"{self._prefix}/{topic}/{max(self.index, other)}/letter"
+        return f"{self._prefix}/{topic}/{max(self.index, other)}"
 
 
 def _under_jax() -> tuple[int, int, _Store] | None:

@@ -1,13 +1,13 @@
 """Which steps to keep."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+import numbers
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from weightport.core.errors import ConfigError, FormatError, NotFoundError
-
-Metrics = Mapping[str, float | None]
+from weightport.core.errors import ConfigError
+from weightport.sources.step_records import Metrics
 
 
 @dataclass(frozen=True)
@@ -21,14 +21,24 @@ class Retention:
     best_mode: Literal["min", "max"]
 
     def __post_init__(self) -> None:
-        for name in ("keep", "keep_every", "keep_best"):
-            count = getattr(self, name)
-            if not ((type(count) is int and count > 0) or (count is None and name != "keep_best")):
+        counts = {"keep": self.keep, "keep_every": self.keep_every}
+        given = {name: count for name, count in counts.items() if count is not None} | {"keep_best": self.keep_best}
+        for name, count in given.items():
+            if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
                 raise ConfigError(f"`{name}` must be a positive integer, not {count!r}.")
+        if not isinstance(self.best_metric, str | None):
+            raise ConfigError(f'`best_metric` must be the name of a metric, such as "loss", not {self.best_metric!r}.')
         if self.best_mode not in ("min", "max"):
             raise ConfigError(f'`best_mode` must be "min" or "max", not {self.best_mode!r}.')
         if self.keep_best > 1 and self.best_metric is None:
             raise ConfigError('`keep_best` needs the metric to rank by, such as best_metric="loss".')
+
+    @property
+    def keeps_all(self) -> bool:
+        return self.keep is None and self.keep_every is None
+
+    def is_periodic(self, step: int) -> bool:
+        return self.keep_every is not None and step % self.keep_every == 0
 
     def check_metrics(self, metrics: Metrics) -> None:
         """A misspelt metric would let the best step be deleted."""
@@ -40,21 +50,9 @@ class Retention:
 
     def ranked(self, metrics: Mapping[int, Metrics]) -> list[int]:
         """The steps that have a score, best first; of equals, the earlier."""
+        if self.best_metric is None:
+            return []
         sign = 1 if self.best_mode == "min" else -1
-        scores = {step: found.get(self.best_metric or "") for step, found in metrics.items()}
+        scores = {step: found.get(self.best_metric) for step, found in metrics.items()}
         known = [(sign * score, step) for step, score in scores.items() if score is not None and not math.isnan(score)]
         return [step for _, step in sorted(known)]
-
-    def expired(self, steps: Sequence[int], metrics_of: Callable[[int], Metrics]) -> list[int]:
-        """Those of the ascending `steps` that no rule keeps."""
-        if self.keep is None and self.keep_every is None:
-            return []
-        old = [step for step in steps[: -(self.keep or 1)] if not self.keep_every or step % self.keep_every]
-        metrics: dict[int, Metrics] = {}
-        for step in steps if self.best_metric else old:
-            try:
-                metrics[step] = metrics_of(step)
-            except (FormatError, NotFoundError):
-                continue  # Damaged, or from a newer weightport: it may be the best, so it is the user's to delete.
-        best = self.ranked(metrics)[: self.keep_best]
-        return [step for step in old if step in metrics and step not in best]

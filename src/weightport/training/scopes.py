@@ -58,7 +58,9 @@ def check_config(
 
 def resolve_scopes(scopes: Scopes | str | None, defaults: Mapping[str, Any] | None) -> tuple[Scopes, dict[str, Any]]:
     """The scopes and defaults that a user gave, or a preset's, checked."""
-    defaults = _with_text_keys(plain_config(defaults or {}, "the defaults"))
+    defaults = _with_text_keys(plain_config({} if defaults is None else defaults, "the defaults"))
+    if not isinstance(defaults, dict):
+        raise ConfigError('`defaults` is a part of a config, such as {"parallel": {"devices": 1}}.')
     if isinstance(scopes, str):
         found = preset(scopes)
         return found["scopes"], _completed(defaults, found["defaults"])
@@ -67,13 +69,13 @@ def resolve_scopes(scopes: Scopes | str | None, defaults: Mapping[str, Any] | No
     for name, paths in (scopes or {}).items():
         if not isinstance(paths, list | tuple | set) or not all(isinstance(path, str) for path in paths):
             raise ConfigError(f'The scope {name!r} must be a list of dotted paths, such as ["model"], not {paths!r}.')
-    return scopes or {}, dict(defaults or {})
+    return scopes or {}, defaults
 
 
 def chosen_scope(scopes: Scopes, scope: str | None) -> str | None:
     if scope is None:
         return DEFAULT_SCOPE if DEFAULT_SCOPE in scopes else None
-    if scope not in scopes:
+    if not isinstance(scope, str) or scope not in scopes:
         known = f"The scopes are: {', '.join(map(str, scopes))}." if scopes else "Define it with scopes=."
         raise ConfigError(f"There is no scope {scope!r}. {known}")
     return scope

@@ -10,12 +10,12 @@ import numpy as np
 from xxhash import xxh3_128
 
 from weightport.core.configs import plain_config
-from weightport.core.errors import ConfigError, NotFoundError
+from weightport.core.errors import ConfigError, FormatError, NotFoundError
 from weightport.core.names import printable
 from weightport.core.optional import require
-from weightport.storage.addresses import Address
+from weightport.storage.addresses import Address, locate
 from weightport.storage.configs import load_config
-from weightport.storage.locations import local_path
+from weightport.storage.locations import LocalLocation
 from weightport.training.presets import preset
 
 _SHOWN = 40  # Coordinate values in a message.
@@ -42,15 +42,19 @@ def load_stats(folder: Address, schema: Mapping[str, Any] | Address) -> dict[str
 
     `schema` is plain data, a config file or the name of a preset. One ConfigError lists every violation.
     """
-    rules, root = _schema(schema), local_path(folder)
+    if not isinstance(location := locate(folder), LocalLocation):
+        raise ConfigError(f"{location} is not a local folder. Download the statistics first.")
+    rules, root = _schema(schema), location.path
     stats: dict[str, Any] = {}
     faults: list[str] = []
     absent = [name for name in rules.files if not (root / name).is_file()]
     for name, file_rules in rules.files.items():
-        dataset = "the file does not exist" if name in absent else _read(root / name)
-        found = [dataset] if isinstance(dataset, str) else _violations(dataset, file_rules, rules.coordinates)
+        try:
+            stats[os.path.splitext(name)[0]] = dataset = _read(root / name)
+            found = list(_violations(dataset, file_rules, rules.coordinates))
+        except FormatError as error:
+            found = ["the file does not exist" if name in absent else str(error)]
         faults += [printable(f"  {name}: {fault}") for fault in found]
-        stats[os.path.splitext(name)[0]] = dataset
     if faults:
         raise (_MissingStatisticsError if absent else ConfigError)(
             "\n".join([f"The statistics in {root} break their schema:", *faults, "Fetch or compute them again."])
@@ -60,6 +64,8 @@ def load_stats(folder: Address, schema: Mapping[str, Any] | Address) -> dict[str
 
 def stats_digest(stats: Mapping[str, Any]) -> str:
     """A digest of the values that `load_stats` returned. Put it in a config to compare statistics by content."""
+    if not isinstance(stats, Mapping) or not all(hasattr(dataset, "variables") for dataset in stats.values()):
+        raise ConfigError("`stats` must map names to xarray datasets, as `load_stats` returns them.")
     digest = xxh3_128()
     for file in sorted(stats):
         for name, variable in sorted(stats[file].variables.items()):
@@ -84,7 +90,6 @@ def _schema(schema: Mapping[str, Any] | Address) -> _Schema:
 
 
 def _read(path: Path) -> Any:
-    """The dataset, or as text the reason that there is none."""
     xarray = require("xarray", extra="netcdf", purpose="Reading statistics")
     try:
         with open(path, "rb") as file:
@@ -92,7 +97,8 @@ def _read(path: Path) -> Any:
         require(engine, extra="netcdf", purpose="Reading statistics")
         return xarray.load_dataset(path, engine=engine, decode_times=False, decode_timedelta=False)
     except (OSError, ValueError, TypeError, LookupError, RuntimeError) as error:
-        return f"it cannot be read as NetCDF: {str(error).partition(chr(10))[0]}"
+        first_line, _, _ = str(error).partition("\n")
+        raise FormatError(f"it cannot be read as NetCDF: {first_line}") from error
 
 
 def _violations(dataset: Any, rules: _FileRules, coordinates: Mapping[str, list[Any]]) -> Iterator[str]:
@@ -106,7 +112,8 @@ def _violations(dataset: Any, rules: _FileRules, coordinates: Mapping[str, list[
         if (dimensions := required.get(name)) is not None and list(variable.dims) != dimensions:
             yield f"{name} has the dimensions {list(variable.dims)}, not {dimensions}"
         if not _is_numeric(variable.values):
-            yield from [f"{name} holds {variable.dtype}, not numbers"] * (name in required)
+            if name in required:
+                yield f"{name} holds {variable.dtype}, not numbers"
             continue
         if rules.finite:
             yield from _value_violations(name, variable, ~np.isfinite(variable.values), "finite")

@@ -8,6 +8,7 @@ import numpy as np
 
 from weightport.core.names import printable
 from weightport.sources.open import OpenOptions, borrow
+from weightport.sources.step_records import verify_step
 from weightport.tensors import floats
 from weightport.tensors.reading import scan, stored_sources
 from weightport.tensors.regions import Region
@@ -49,6 +50,7 @@ class Verification:
 def verify(source: Any, **options: Unpack[OpenOptions]) -> Verification:
     """Read all of a source. Damage to its structure or a checksum mismatch raises; NaN and infinity are counted."""
     with borrow(source, **options) as checkpoint:
+        verify_step(checkpoint)
         names, tensors = list(checkpoint), [tensor.raw for tensor in checkpoint.values()]
         found: list[tuple[int, int, int]] = []
 

@@ -9,10 +9,12 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import weightport as wp
 
 CALLS = ("pwrite", "fsync", "rename", "replace", "mkdir", "unlink", "rmdir")
+NOBODY = 65534
 
 
 def state(value):
@@ -128,6 +130,19 @@ def fill_the_disk(folder):
         except wp.StorageError as error:
             print(error)
         assert os.listdir(folder) == ["checkpoint_1"] and values(folder) == {1: 1}
+
+
+def lack_permission(folder):
+    manager = wp.CheckpointManager(folder, keep=1)
+    manager.save(1, state(1))
+    assert values(folder) == {1: 1}  # This also imports all that is needed, while the modules can still be read.
+    folder.chmod(0o555)
+    if os.getuid() == 0:
+        os.setuid(NOBODY)
+    for refused in (lambda: manager.save(2, state(2)), lambda: manager.delete(1)):
+        with pytest.raises(wp.StorageError, match=f"{folder.name}.*Permission denied"):
+            refused()
+    assert values(folder) == {1: 1}
 
 
 if __name__ == "__main__":

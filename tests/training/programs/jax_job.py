@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from pathlib import Path
 
 import jax
@@ -10,6 +11,8 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import weightport as wp
+from weightport.engine.writing import write_file
+from weightport.training import saving
 
 ARRAYS = {
     "rows": np.arange(12 * 6, dtype=np.float32).reshape(12, 6),
@@ -36,6 +39,12 @@ def assert_right(state, like):
         assert state[name].sharding.is_equivalent_to(like[name].sharding, like[name].ndim)
         for shard in (jax.random.key_data(state[name]) if name == "keys" else state[name]).addressable_shards:
             np.testing.assert_array_equal(shard.data, array[shard.index])
+
+
+def write_once_the_draft_is_gone(layout, path):
+    while path.parent.exists():
+        time.sleep(0.01)
+    write_file(layout, path)
 
 
 def save(folder, index):
@@ -66,6 +75,10 @@ def save(folder, index):
             if index == culprit:
                 patch.setattr(os, "pwrite", lambda *_: os.write(-1, b""))
             manager.save(4, state)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(wp.StorageError, match="Bad file descriptor"):
+        # Process 0 fails, and removes the draft just before the other creates its file there.
+        patch.setattr(saving, "write_file", write_once_the_draft_is_gone if index else lambda *_: os.write(-1, b""))
+        manager.save(4, state)
     if index == 1:
         wp.CheckpointManager(folder.parent / "alone", collective=False).save(1, {"index": index})
         os.pwrite = lambda *_: os._exit(0)

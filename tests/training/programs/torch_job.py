@@ -47,6 +47,10 @@ def save(folder, index):
     fresh = manager.restore(like=make(1, is_sharded=True) | {"noise": {index: torch.Generator()}}).state
     assert fresh["noise"][index].initial_seed() == index
     assert_equal(whole(trained(fresh)), whole(state))
+    frozen = torch.nn.Linear(1, 1).requires_grad_(False)
+    frozen.weight.fill_(index)
+    with pytest.raises(wp.FormatError, match=r"differ between processes.*\n  frozen.weight\n"):
+        manager.save(2, {"frozen": frozen})
     if index == 0:
         torch.save(expected, folder.parent / "expected.pt")
     if index == 1:

@@ -10,6 +10,6 @@ from weightport.storage.configs import load_config
 def preset(name: str) -> dict[str, Any]:
     """A built-in preset as plain data, with the keys `scopes`, `defaults` and `statistics`."""
     files = {file.stem: file for file in sorted(Path(__file__).parent.glob("*.yaml"))}
-    if name not in files:
+    if not isinstance(name, str) or name not in files:
         raise NotFoundError(f"There is no preset {name!r}. The presets are: {', '.join(files)}.")
     return load_config(files[name])
