@@ -1,52 +1,46 @@
-"""Reading many tiny tensors from torch and npz files, against torch.load and np.load. Import time is not counted."""
+"""Reading and writing many 4x4 tensors, against each format's own library. Import time is not counted."""
 
-from functools import partial
+import argparse
+from pathlib import Path
 
 import numpy as np
-import torch
+import safetensors.numpy
 
-import weightport as wp
-from benchmarks.harness import arguments, print_header, print_row, race_calls, workspace
+from benchmarks import format_scripts, harness
+from benchmarks.format_scripts import FORMATS, WEIGHTPORT, WRITABLE
 
-
-def save_torch(path, arrays, **options):
-    torch.save({name: torch.tensor(array) for name, array in arrays.items()}, path, **options)
-
-
-def load_npz(path):
-    with np.load(path) as file:
-        return dict(file)
+# These libraries would take minutes over 100,000 tensors, so they get a share of them.
+SHARES = {"torch": 0.3, "torch-legacy": 0.3, "npz": 0.3, "npy": 0.3, "keras": 0.1, "gguf": 0.1}
+SHARES |= dict.fromkeys(("dcp", "pt2", "orbax", "netcdf"), 0.01)
 
 
-def load_weightport(path, found):
-    with wp.open(path) as checkpoint:
-        found.update(checkpoint.arrays())
+def race(name: str, folder: Path, options: argparse.Namespace) -> None:
+    count = max(1, round(options.tensors * SHARES.get(name, 1)))
+    values = np.random.default_rng(0).standard_normal((count, 4, 4), np.float32)
+    weights, path = folder / "weights.safetensors", folder / FORMATS[name].file
+    safetensors.numpy.save_file({f"layers_{index}_weight": array for index, array in enumerate(values)}, weights)
+    their_write, their_read = format_scripts.write_and_read(FORMATS[name], weights, path, options)
+    read, arrays = format_scripts.our_read(path, options)
+    assert sorted(array.tobytes() for array in arrays.values()) == sorted(array.tobytes() for array in values)
+    cells = compared(read, their_read)
+    if name in WRITABLE:
+        write, _ = format_scripts.write_and_read(WEIGHTPORT, weights, path, options)
+        cells += compared(write, their_write)
+    harness.print_row(name, f"{count:,}", *cells, *[""] * (6 - len(cells)))
 
 
-# The file's name, how its own library saves it, and how that loads it.
-FORMATS = {
-    "zip.pt": (save_torch, torch.load),
-    "legacy.pt": (partial(save_torch, _use_new_zipfile_serialization=False), torch.load),
-    "stored.npz": (lambda path, arrays: np.savez(path, **arrays), load_npz),
-    "deflated.npz": (lambda path, arrays: np.savez_compressed(path, **arrays), load_npz),
-}
+def compared(ours: float, theirs: float) -> list[str]:
+    return [f"{ours:.2f} s", f"{theirs:.2f} s", f"{theirs / ours:.1f}x"]
 
 
 def main() -> None:
-    parser = arguments(__doc__, runs=1)
+    parser = harness.arguments(__doc__, runs=1)
     parser.add_argument("--tensors", type=int, default=100_000)
-    options = parser.parse_args()
-    values = np.random.default_rng(0).standard_normal((options.tensors, 4, 4), np.float32)
-    arrays = {f"layers.{index}.weight": array for index, array in enumerate(values)}
-    print_header("file", "its own library", "weightport", "speed-up")
-    with workspace(options.folder) as folder:
-        for name, (save, load) in FORMATS.items():
-            path, found = folder / name, {}
-            save(path, arrays)
-            contenders = {"peer": partial(load, path), "ours": partial(load_weightport, path, found)}
-            best = race_calls(contenders, options.runs)
-            assert list(found) == list(arrays) and np.array_equal(list(found.values()), values)
-            print_row(name, f"{best['peer']:.2f} s", f"{best['ours']:.2f} s", f"{best['peer'] / best['ours']:.1f}x")
+    options = format_scripts.parse_options(parser)
+    harness.print_header("format", "tensors", "read", "peer's", "speed-up", "write", "peer's", "speed-up")
+    for name in options.formats:
+        with harness.workspace(options.folder) as folder:
+            race(name, folder, options)
 
 
 if __name__ == "__main__":
