@@ -32,7 +32,7 @@ class Reference:
             with torch.random.fork_rng():
                 torch.manual_seed(0)
                 model = architecture(architecture.config_class(**self.tiny, attn_implementation="eager"))
-                _randomize(model)
+                randomize(model)
         model.config.use_cache = False
         # Unlike `model.to`, this leaves tables that are computed, such as RoPE's frequencies, in full precision.
         for tensor in _stored_floats(model).values():
@@ -44,7 +44,7 @@ def _stored_floats(model: Any) -> dict[str, Any]:
     return {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if tensor.is_floating_point()}
 
 
-def _randomize(model: Any) -> None:
+def randomize(model: Any) -> None:
     """Give every tensor its own values, at scales that keep activations near 1, so that no mix-up goes unseen."""
     for name, parameter in _stored_floats(model).items():
         tensor = parameter.data

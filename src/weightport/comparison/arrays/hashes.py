@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from weightport.comparison.arrays.layouts import windows
+
+BULK = 0.9
+"""A part that holds this share of a table is that table, less a few rows for padding."""
 
 _CHUNK = 1 << 16
 _MODULUS = 1 << 32
@@ -31,19 +36,40 @@ class ValueHash(NamedTuple):
         return cls(sum(sizes), sum(totals) % _MODULUS)
 
 
-def hashes_of_parts(array: np.ndarray, sizes: Iterable[int], dtype: np.dtype[Any]) -> Iterator[ValueHash]:
-    """The hash of each part of a fused or stacked array that has one of the given sizes."""
+def parts_among(array: np.ndarray, wanted: Iterable[ValueHash], dtype: np.dtype[Any]) -> Iterator[ValueHash]:
+    """Those of the wanted hashes that belong to a part of a fused, stacked or longer array."""
+    totals: dict[int, set[int]] = defaultdict(set)
+    for part in wanted:
+        if part.size < array.size and any(part.size * length % array.size == 0 for length in array.shape):
+            totals[part.size].add(part.total)
+    if not totals:
+        return
     hashes = _hashes(array, dtype)
     for axis, length in enumerate(array.shape):
         slice_size = array.size // length
-        widths = [size // slice_size for size in sizes if size < array.size and size % slice_size == 0]
-        if not widths:
-            continue
-        others = tuple(other for other in range(array.ndim) if other != axis)
-        slices = hashes.sum(axis=others, dtype=np.uint32)
-        for width in widths:
-            for window in windows(length, width, grouped=True):
-                yield ValueHash(width * slice_size, int(window.apply(slices).sum(dtype=np.uint32)))
+        if sizes := [size for size in totals if size % slice_size == 0]:
+            slices = hashes.sum(axis=tuple(other for other in range(array.ndim) if other != axis), dtype=np.uint32)
+            for size in sizes:
+                found = totals[size].intersection(_sums_of_parts(slices, size // slice_size))
+                yield from (ValueHash(size, total) for total in found)
+
+
+def _sums_of_parts(slices: np.ndarray, width: int) -> Iterator[int]:
+    """The sums of `width` slices in each place where a part of a fused array may lie, or the bulk of a table."""
+    for groups, starts in _starts_by_groups(len(slices), width).items():
+        running = np.zeros(len(slices) // groups + 1, np.uint32)
+        slices.reshape(groups, -1).sum(axis=0, dtype=np.uint32).cumsum(out=running[1:])
+        yield from (running[starts + width // groups] - running[starts]).tolist()
+
+
+@lru_cache(maxsize=256)
+def _starts_by_groups(length: int, width: int) -> dict[int, np.ndarray]:
+    starts: dict[int, list[int]] = defaultdict(list)
+    for window in windows(length, width, grouped=True):
+        starts[window.groups].append(window.start)
+    if width >= BULK * length:
+        starts[1] = list(range(length - width + 1))
+    return {groups: np.array(places) for groups, places in starts.items()}
 
 
 def _hashes(values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:

@@ -23,6 +23,7 @@ from weightport.comparison.arrays.numerics import RELATED, relative_error, singl
 Shape = tuple[int, ...]
 
 _SAMPLES = 96
+_LARGEST = 1e8
 _MOST_AXES = 6
 _MOST_OFFSETS = 128
 _MOST_HEADS = 128
@@ -126,9 +127,10 @@ def align(source: np.ndarray, target: np.ndarray) -> Alignment | None:
     if not candidates:
         return None
     in_source, in_target = _samples(source.shape, target.shape)
-    errors = _row_errors(source.reshape(-1)[in_source], target.reshape(-1)[in_target])
+    errors = _row_errors(source.take(in_source), target.take(in_target))
     # Among hundreds of layouts one is always a little better by luck, so a rarer one must win clearly.
-    best = int(np.argmax(errors <= 2 * errors.min())) if errors.min() < RELATED else 0
+    least = errors.min()
+    best = int(np.argmax(errors <= 2 * least)) if least < RELATED else 0
     return Alignment(source, target, candidates[best], float(errors[best]))
 
 
@@ -239,8 +241,14 @@ def sample_positions(size: int, count: int) -> np.ndarray:
 
 
 def _row_errors(rows: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    # Clipping makes every spelling of a mask alike, and keeps the squares finite.
+    rows, wanted = _tamed(rows), _tamed(wanted)
+    differences = rows - wanted
+    lengths = np.maximum(np.einsum("ij,ij->i", rows, rows), max(wanted @ wanted, 1e-30))
+    return np.sqrt(np.einsum("ij,ij->i", differences, differences) / lengths)
+
+
+def _tamed(values: np.ndarray) -> np.ndarray:
+    """Clipping makes every spelling of a mask alike, and keeps the squares finite."""
     with np.errstate(all="ignore"):
-        rows, wanted = (np.nan_to_num(single(values)).clip(-1e8, 1e8) for values in (rows, wanted))
-    lengths = np.maximum(np.square(rows).sum(axis=1), np.square(wanted).sum())
-    return np.sqrt(np.square(rows - wanted).sum(axis=1) / np.maximum(lengths, 1e-30))
+        values = single(values)
+    return values if np.abs(values).max() <= _LARGEST else np.nan_to_num(values).clip(-_LARGEST, _LARGEST)

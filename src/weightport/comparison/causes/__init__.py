@@ -8,20 +8,35 @@ from weightport.comparison.causes import activations, attention, layers, norms, 
 from weightport.comparison.causes.evidence import Evidence
 from weightport.comparison.causes.findings import Cause, Fault, Finding
 
-__all__ = ["CAUSES", "OF_STEPS", "OF_WEIGHTS", "SUBTLE", "Cause", "Fault", "Finding", "Table", "diagnose"]
+__all__ = [
+    "CAUSES",
+    "OF_HELD_VALUES",
+    "OF_STEPS",
+    "OF_WEIGHTS",
+    "SUBTLE",
+    "UNDER_ROUNDING",
+    "Cause",
+    "Fault",
+    "Finding",
+    "Table",
+    "diagnose",
+]
 
 Test = Callable[[Evidence], Finding | None]
 
 Table = tuple[tuple[Test, ...], ...]
 
+UNDER_ROUNDING: Table = ((activations.gelu_under_rounding,),)
 SUBTLE: Table = (
     (norms.epsilon, norms.gain_offset, norms.swapped_vectors, norms.statistics),
-    (activations.variant, activations.swapped_gate),
+    (activations.variant, activations.swapped_gate, activations.missing_addend),
+    *UNDER_ROUNDING,
 )
 OF_STEPS: Table = (
     *SUBTLE,
     (
         attention.scale,
+        attention.soft_cap,
         attention.mask,
         attention.rope_pairing,
         attention.rope_base,
@@ -37,11 +52,13 @@ OF_WEIGHTS: Table = (
     (weights.never_loaded,),
     (weights.reshaped_for_transposed,),
 )
+OF_HELD_VALUES: Table = ((weights.swapped,), (weights.never_loaded,), (weights.altered,))
 # From the most specific evidence to the least. Causes in one row compete: the best fit wins, and a tie names none.
 CAUSES: Table = (
     *OF_STEPS,
     *OF_WEIGHTS,
     (layers.geometry,),
+    (values.other_layers_result,),
     (values.dropout,),
     (precision.rounded_result,),
     (precision.rounded_inside,),

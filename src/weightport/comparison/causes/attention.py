@@ -39,6 +39,17 @@ def scale(evidence: Evidence) -> Finding | None:
     return Finding("attention_scale", f"{text} Scale the queries as the reference does.", confirmed[1])
 
 
+def soft_cap(evidence: Evidence) -> Finding | None:
+    if not (base := evidence.attention):
+        return None
+    variants = (replace(base, cap=cap) for cap in (None, *search.caps(evidence.port_numbers)))
+    if not (confirmed := evidence.confirm(base, variants)):
+        return None
+    ours, theirs = (f"{form.cap:g}" if form.cap else "none" for form in (confirmed[0], base))
+    text = f"Wrong soft cap on the attention logits: the port has {ours} and the reference {theirs}."
+    return Finding("attention_cap", f"{text} Apply cap * tanh(logits / cap) as the reference does.", confirmed[1])
+
+
 def mask(evidence: Evidence) -> Finding | None:
     if not (base := evidence.attention) or not evidence.departs_from(base):
         return None

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from weightport.comparison.arrays.layouts import align
-from weightport.comparison.arrays.numerics import RELATED, is_float, relative_error, single
+from weightport.comparison.arrays.numerics import RELATED, SINGLE, is_float, relative_error, single
 from weightport.comparison.pairing.calls import Pairing
 from weightport.comparison.pairing.links import Link
 from weightport.comparison.pairing.misplaced_weights import Misplaced, find_misplaced
@@ -27,6 +27,9 @@ from weightport.tracing import Call
 F = TypeVar("F", bound=Form)
 
 _MOST_PROJECTIONS = 5
+_MOST_HELPERS = 8
+# Rounding alone can leave a known formula this many times further from a step than usual.
+_ALIKE = 3
 # A cause has to fit the port this many times better than the reference's own computation does.
 _BETTER = 3
 
@@ -38,8 +41,10 @@ class Evidence:
     pairing: Pairing
     link: Link
     noise: Noise
-    attentions: dict[Hashable, Attention | None]
-    """Shared by all steps: layers repeat, and so does the result of the slow search for their attention."""
+    known_forms: dict[Hashable, list[Any]]
+    """Shared by all steps: layers repeat, and so do the results of the slow searches for their formulas."""
+    doubts_inner_weights: bool = False
+    """Whether to suspect, beside the module's own weights, those of inner layers whose output can't be compared."""
 
     @property
     def precision(self) -> Precision:
@@ -104,19 +109,21 @@ class Evidence:
 
     @cached_property
     def activation(self) -> Activation | None:
-        if self._weights_of_step:
+        if self._weights_of_step or self.found is None:
             return None
         # A fit on arrays that the port shows too reaches further back than one on the reference's alone.
         shared = [position for position, source in enumerate(self._sources) if self._twins(source)]
         every = range(len(self._sources))
         fits = (self._fitted(partial(fit_activation, self.reference, among, self._exact)) for among in (shared, every))
-        return next(filter(None, fits), None)
+        search = partial(next, filter(None, fits), None)
+        is_quiet_in_half = self.pairing.spacing > SINGLE and self._is_quiet
+        return self._known_or_fitted((Activation, *shared), search) if is_quiet_in_half else search()
 
     @cached_property
     def norm(self) -> Norm | None:
         epsilons = [number for number in self.reference_numbers if 0 < number < 0.1]
         author = self.pairing.reference.author(self._step)
-        if self.pairing.reference.trace.children(author) and self.link.error <= self.noise.tolerance(self.link):
+        if self.pairing.reference.trace.children(author) and self._is_quiet:
             return None  # A norm written out between other modules is too rare to look for in every quiet step.
         return self._fitted(lambda: fit_norm(self.reference, self._weights_of_step, epsilons, self._exact))
 
@@ -124,15 +131,8 @@ class Evidence:
     def attention(self) -> Attention | None:
         if self.found is None or not self.projections or self.activation or self.norm:
             return None
-        shapes = tuple((array.shape, array.dtype) for array in (*self.reference.sources, self.reference.output))
-        key = (shapes, tuple(self.projections), tuple(self.reference_numbers))
-        known = self.attentions.get(key)
-        is_hopeless = key in self.attentions and not known and self.link.error <= self.noise.tolerance(self.link)
-        if is_hopeless or (known and self.reference.residual(known) <= self._reference_precision.rounding):
-            return known
-        search = (self.reference, self.projections, self.reference_numbers, self._exact)
-        self.attentions[key] = self._fitted(lambda: fit_attention(*search))
-        return self.attentions[key]
+        search = partial(fit_attention, self.reference, self.projections, self.reference_numbers, self._exact)
+        return self._known_or_fitted((Attention, *self.projections), lambda: self._fitted(search))
 
     @cached_property
     def projections(self) -> list[int]:
@@ -157,11 +157,13 @@ class Evidence:
 
     @cached_property
     def port_numbers(self) -> list[float]:
-        return _numbers(self.module)
+        helpers = [call for call in self.pairing.port.trace.children(self.module) if not call.weights]
+        return _numbers(self.module, *helpers[:_MOST_HELPERS])
 
     @cached_property
     def misplaced(self) -> Misplaced:
-        return find_misplaced(self.pairing, self.module, self.pairing.reference.author(self.origin))
+        fallback = self.pairing.reference.author(self.origin)
+        return find_misplaced(self.pairing, self.module, fallback, inner=self.doubts_inner_weights)
 
     @cached_property
     def declared_epsilons(self) -> tuple[float, float] | None:
@@ -210,6 +212,12 @@ class Evidence:
             return False
         return relative_error(self.linear.of(self.port.sources[0]), self.found) <= self.link.error / 4
 
+    def is_lost_to_cancellation(self) -> bool:
+        """Whether the error is what a norm loses if it takes the variance as E[x^2] - E[x]^2, as Flax's do."""
+        if self.link.error > self.precision.ceiling or not self.norm:
+            return False
+        return self.port.residual(self.norm) <= 2 * SINGLE * self.norm.cancellation(self.port)
+
     @cached_property
     def linear(self) -> Linear | None:
         """The reference's layer, if it is a linear one."""
@@ -255,6 +263,24 @@ class Evidence:
     def _exact(self) -> float:
         return self._reference_precision.exact
 
+    @property
+    def _is_quiet(self) -> bool:
+        return self.link.error <= self.noise.tolerance(self.link)
+
+    def _known_or_fitted(self, label: Hashable, search: Callable[[], F | None]) -> F | None:
+        """The formula of an earlier step of the same shapes if it fits this one, or else the result of a search."""
+        shapes = tuple((array.shape, array.dtype) for array in (*self.reference.sources, self.reference.output))
+        searched: list[F | None] = self.known_forms.setdefault((label, shapes), [])
+        known = self.reference.best(filter(None, searched))
+        misfit = self.reference.residual(known) / self._reference_precision.rounding if known else np.inf
+        if misfit <= 1:
+            return known
+        # Where nothing looks wrong, a search is worth its time only for a step unlike those searched so far.
+        if self._is_quiet and (misfit <= _ALIKE or None in searched):
+            return None
+        searched.append(search())
+        return searched[-1]
+
     def _fitted(self, fit: Callable[[], F | None]) -> F | None:
         form = fit() if self.found is not None and self.expected.ndim else None
         limit = max(self._reference_precision.rounding, self.precision.unexplained * min(self.link.error, 1))
@@ -297,6 +323,6 @@ def _assemble(reference: np.ndarray, links: list[Link], reorder_pairs: bool) -> 
     return result
 
 
-def _numbers(call: Call | None) -> list[float]:
-    settings = call.attributes.values() if call else ()
+def _numbers(*calls: Call | None) -> list[float]:
+    settings = (value for call in calls if call for value in call.attributes.values())
     return list(dict.fromkeys(value for value in settings if type(value) in (int, float)))  # type: ignore[misc]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from weightport.comparison.arrays.hashes import ValueHash, hashes_of_parts
+from weightport.comparison.arrays.hashes import ValueHash, parts_among
 from weightport.comparison.arrays.numerics import HALF_PRECISIONS, SINGLE, is_float, relative_error, rounded, single
 from weightport.comparison.causes.evidence import Evidence
 from weightport.comparison.causes.findings import Finding
@@ -117,7 +117,5 @@ def _share_values(first: np.ndarray, second: np.ndarray, dtype: str) -> bool:
     """Whether the smaller array holds the values of the larger, or of a part of it, once both are rounded."""
     smaller, larger = sorted((first, second), key=np.size)
     numpy = dtype_of(dtype).numpy
-    return ValueHash.of(smaller, numpy) in {
-        ValueHash.of(larger, numpy),
-        *hashes_of_parts(larger, [smaller.size], numpy),
-    }
+    wanted = ValueHash.of(smaller, numpy)
+    return wanted == ValueHash.of(larger, numpy) or wanted in parts_among(larger, [wanted], numpy)

@@ -15,6 +15,8 @@ from weightport.comparison.pairing.runs import Use
 from weightport.comparison.replay.activations import FUNCTIONS, IDENTITY
 from weightport.tracing import Weight
 
+MISSING_TERM = "A term of a sum is missing, such as a residual connection. Add what the reference adds here."
+
 _SAMPLE_SIZE = 4096
 _RECENT = 6
 _TERMS = 12
@@ -38,6 +40,22 @@ def dropout(evidence: Evidence) -> Finding | None:
             if is_likely and evidence.reproduces(whole - branch + np.where(is_zero, 0, gain * branch), dropped):
                 text = f"Dropout is on in the {side}, at a rate of {rate:.2g}. Put the {side} in evaluation mode."
                 return Finding("dropout", text, carrier=_thinned(evidence, rate) if side == "port" else None)
+    return None
+
+
+def other_layers_result(evidence: Evidence) -> Finding | None:
+    """The array is just what another layer of the reference gives, as when keys and values are exchanged."""
+    pairing, link = evidence.pairing, evidence.link
+    maker, due = pairing.port.relatives(link.port)[0], evidence.origin.call
+    if not maker.call or not pairing.must_match(maker) or due not in pairing.reference.layers:
+        return None
+    for other in pairing.counterparts[maker.call] if evidence.is_right(maker) and link.is_whole else ():
+        if due and other.path != due.path and pairing.reference.parent(other) is pairing.reference.parent(due):
+            text = (
+                f"Swapped layers: {maker.call.path} computes the reference's {other.path}, but its result is used as "
+                f"that of {due.path}. Check which weights it is given, and where its result goes."
+            )
+            return Finding("swapped", text, fault="weights", module=maker.call, is_decisive=False)
     return None
 
 
@@ -74,8 +92,7 @@ def missing_term(evidence: Evidence) -> Finding | None:
     found, expected = pair
     absent = [term for term in _terms(evidence) if evidence.reproduces(expected - _spread(evidence, term), found)]
     if absent and not _is_computed_later(evidence, absent[0]):
-        text = "A term of a sum is missing, such as a residual connection. Add what the reference adds here."
-        return Finding("missing_term", text, is_decisive=False)
+        return Finding("missing_term", MISSING_TERM, is_decisive=False)
     strays, missing = evidence.misplaced.strays, evidence.misplaced.missing
     for weight in missing if not strays and evidence.found is not None else ():
         bias = single(evidence.pairing.reference.read(weight)).ravel()

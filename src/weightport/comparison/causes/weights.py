@@ -117,7 +117,7 @@ def mismatches(evidence: Evidence) -> Iterator[tuple[Weight, Weight]]:
         shape = evidence.pairing.port.shape(stray)
         same_size = [due for due in missing if theirs.hashes[due].size == ours.hashes[stray].size]
         fused = [due for due in missing if _may_be_fused(shape, evidence.pairing.reference.shape(due))]
-        is_own = stray in evidence.pairing.port.weights(evidence.module)
+        is_own = stray in evidence.pairing.port.weights(evidence.module) or evidence.doubts_inner_weights
         yield from ((stray, due) for due in same_size or (fused if is_own else []))
 
 

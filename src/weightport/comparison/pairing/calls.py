@@ -11,6 +11,7 @@ from weightport.comparison.arrays.hashes import ValueHash
 from weightport.comparison.arrays.numerics import RELATED, SINGLE, is_float, is_mask
 from weightport.comparison.pairing.links import Link, SimilarArrays, closest
 from weightport.comparison.pairing.runs import Run, Use
+from weightport.comparison.pairing.torch_weights import join_pieces
 from weightport.comparison.pairing.weights import index_weights
 from weightport.tracing import Call
 
@@ -26,10 +27,14 @@ class Pairing:
     """Which calls of the reference stand for each call of the port, and which arrays for each of its arrays."""
 
     def __init__(self, reference: Run, port: Run) -> None:
+        theirs, ours = index_weights(reference, port)
+        reference, port = join_pieces(theirs, ours), join_pieces(ours, theirs)
+        if reference is not theirs.run or port is not ours.run:
+            theirs, ours = index_weights(reference, port)
         self.reference, self.port = reference, port
+        self.reference_weights, self.port_weights = theirs, ours
         self.reference_spacing = reference.spacing()
         self.spacing = max(self.reference_spacing, port.spacing(_MOST))
-        self.reference_weights, self.port_weights = index_weights(reference, port)
         self._has_weights = bool(reference.stored and port.stored)
         self._by_weights = self._pair_by_weights()
         self._likenesses: dict[int, list[Link]] = {}
@@ -39,6 +44,7 @@ class Pairing:
         if not self._has_weights:
             self._pair_by_order()
         self._pair_containers()
+        self._expected: dict[Use, list[Link]] = {}
         self._links = {id(value.array): self._choose_links(value) for value in port.values}
 
     def links(self, use: Use) -> list[Link]:
@@ -47,11 +53,18 @@ class Pairing:
 
     def expected(self, use: Use) -> list[Link]:
         """What the array should equal in this place, going by the counterparts of the call that it enters or leaves."""
+        if use not in self._expected:
+            self._expected[use] = self._find_expected(use)
+        return self._expected[use]
+
+    def _find_expected(self, use: Use) -> list[Link]:
         counterparts = self.counterparts.get(use.call, []) if use.call else []
         found = (closest(use, self._candidates(use, counterpart)) for counterpart in counterparts)
         links = [link for link in found if link]
         is_fused = sum(link.reference.array.size for link in links) <= use.array.size
-        return links if is_fused else [min(links, key=lambda link: link.estimate)]
+        return (
+            links if is_fused else [min(links, key=lambda link: link.estimate if link.is_whole else 2 * link.estimate)]
+        )
 
     def claims(self, use: Use) -> list[Link]:
         """The links from the port's arrays that are most like an array of the reference, or like its parts."""
@@ -137,7 +150,9 @@ class Pairing:
         # With the wrong weights a layer is known only by its input, and by an output that nothing else accounts for.
         free = [peer for peer in peers if peer not in proven and self._is_unaccounted_for(peer)]
         room = outputs[0].array.size
-        return self._fill(room, proven + free) or proven or holders or free[:1]
+        # An output of another size may come from a wrong stride, but not from weights that the reference has elsewhere.
+        resized = [] if self._by_weights.get(layer) else free[:1]
+        return self._fill(room, proven + free) or proven or holders or resized
 
     def _fill(self, room: int, calls: list[Call]) -> list[Call]:
         """The first of the calls whose output has the given size, or several whose outputs add up to it."""

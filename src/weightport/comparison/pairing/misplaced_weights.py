@@ -21,8 +21,11 @@ class Misplaced:
         return bool(self.strays and self.missing)
 
 
-def find_misplaced(pairing: Pairing, module: Call | None, fallback: Call | None) -> Misplaced:
-    """`fallback` is the reference's call to go by if the module has no counterpart."""
+def find_misplaced(pairing: Pairing, module: Call | None, fallback: Call | None, *, inner: bool) -> Misplaced:
+    """`fallback` is the reference's call to go by if the module has no counterpart.
+
+    With `inner`, the weights of the layers inside the module that have no counterpart count as its own.
+    """
     port, theirs, ours = pairing.port, pairing.reference_weights, pairing.port_weights
     # A module that is no layer may have been handed a weight of one around it, such as a table of position biases.
     lenders = [] if module in port.layers else list(port.lineage(module))[1:]
@@ -30,6 +33,9 @@ def find_misplaced(pairing: Pairing, module: Call | None, fallback: Call | None)
     own = port.weights(module) + [
         weight for child in port.trace.children(module) for weight in _doubtful(pairing, child)
     ]
+    if inner and module:
+        unpaired = (call for call in port.subtree(module) if call is not module and not pairing.counterparts[call])
+        own += [weight for call in unpaired for weight in port.weights(call)]
     if module is None or not (own or lent):
         return Misplaced([], [])
     places = pairing.counterparts[module] or ([fallback] if fallback else [])

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from weightport.comparison.arrays.hashes import ValueHash, hashes_of_parts
+from weightport.comparison.arrays.hashes import BULK, ValueHash, parts_among
 from weightport.comparison.arrays.numerics import spacing
 from weightport.comparison.pairing.runs import Run
 from weightport.tracing import Call, Weight
@@ -46,11 +46,9 @@ class WeightIndex:
     def find_parts(self, other: WeightIndex) -> None:
         """Look inside the weights that have no twin for the other run's weights that have none."""
         wanted = {digest for digest in other.hashes.values() if digest not in self.holders}
-        sizes = {digest.size for digest in wanted}
         for weight, digest in self.hashes.items():
-            if digest not in other.holders and any(size < digest.size for size in sizes):
-                for part in wanted.intersection(hashes_of_parts(self.run.read(weight), sizes, self.dtype)):
-                    self._add(weight, part)
+            if digest not in other.holders and wanted:
+                self._add_parts(weight, parts_among(self.run.read(weight), wanted, self.dtype))
 
     def twins(self, weight: Weight, other: WeightIndex) -> list[Weight]:
         """The other run's weights that hold the same values as `weight`, or part of them, or those and more."""
@@ -59,14 +57,23 @@ class WeightIndex:
         )
 
     def is_within(self, weight: Weight, other: WeightIndex, among: Collection[Weight]) -> bool:
-        """Whether some of the other run's weights hold all the values of `weight` between them."""
+        """Whether some of the other run's weights hold the values of `weight` between them."""
         shared = (digest for digest in self.contents[weight] for twin in other.holders.get(digest, ()) if twin in among)
-        return sum(digest.size for digest in shared) >= self.hashes[weight].size
+        return sum(digest.size for digest in shared) >= BULK * self.hashes[weight].size
 
     def orphans(self, other: WeightIndex) -> list[Weight]:
         """The weights with values that the other run has nowhere."""
         whole = (weight for weight, digest in self.hashes.items() if digest not in other.holders)
         return [weight for weight in whole if not self.is_within(weight, other, self.twins(weight, other))]
+
+    def _add_parts(self, weight: Weight, parts: Iterable[ValueHash]) -> None:
+        left = self.hashes[weight].size
+        for part in parts:
+            if part not in self.contents[weight]:
+                self._add(weight, part)
+                left -= part.size
+            if left == 0:
+                return
 
     def _add(self, weight: Weight, digest: ValueHash) -> None:
         self.contents.setdefault(weight, set()).add(digest)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from weightport.comparison.arrays.numerics import double, is_float
 from weightport.comparison.replay.steps import Form, Step
 
 _RECENT = 4
-_erf = np.vectorize(math.erf, otypes=[float])
+erf = np.vectorize(math.erf, otypes=[float])
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:
@@ -21,10 +22,11 @@ def _sigmoid(x: np.ndarray) -> np.ndarray:
 
 
 IDENTITY = "no activation"
+EXACT_GELU, TANH_GELU = "the exact GELU (erf)", "the tanh approximation of GELU"
 FUNCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "ReLU": lambda x: np.maximum(x, 0),
-    "the exact GELU (erf)": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
-    "the tanh approximation of GELU": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    EXACT_GELU: lambda x: x * (1 + erf(x / math.sqrt(2))) / 2,
+    TANH_GELU: lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
     "quick GELU, x * sigmoid(1.702 x)": lambda x: x * _sigmoid(1.702 * x),
     "SiLU (swish)": lambda x: x * _sigmoid(x),
     "tanh": np.tanh,
@@ -47,13 +49,20 @@ FUNCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 @dataclass(frozen=True)
 class Factor:
-    """A source as large as the output, or one half of a source twice as wide."""
+    """A source as large as the output, one half of a source twice as wide, or the sum of two sources."""
 
     source: int
     half: Window | None = None
+    addend: int | None = None
+
+    @property
+    def operands(self) -> tuple[int, ...]:
+        return (self.source,) if self.addend is None else (self.source, self.addend)
 
     def read(self, step: Step, rows: np.ndarray) -> np.ndarray:
         def cut() -> np.ndarray:
+            if self.addend is not None:
+                return Factor(self.source).read(step, rows) + Factor(self.addend).read(step, rows)
             table = step.sources[self.source].reshape(step.output.size // step.output.shape[-1], -1)[rows]
             return double(self.half.apply(table) if self.half else table).reshape(len(rows), -1)
 
@@ -68,7 +77,7 @@ class Activation(Form):
 
     @property
     def operands(self) -> tuple[int, ...]:
-        return tuple(factor.source for factor in (self.argument, self.multiplier) if factor)
+        return self.argument.operands + (self.multiplier.operands if self.multiplier else ())
 
     def predict(self, step: Step, rows: np.ndarray) -> np.ndarray:
         key = (self.function, self.argument)
@@ -79,6 +88,8 @@ class Activation(Form):
 def fit_activation(step: Step, among: Iterable[int], good_enough: float) -> Activation | None:
     factors = list(_factors(step, among))[:_RECENT]
     shapes = [(argument, multiplier) for multiplier in (None, *factors) for argument in factors]
+    wholes = [factor.source for factor in factors if not factor.half]
+    shapes += [(Factor(first, addend=second), None) for first, second in combinations(wholes, 2)]
     # A rough fit by one function of each build shows which arrays are involved, before all the functions are tried.
     rough = [Activation(function, *shape) for shape in shapes for function in ("SiLU (swish)", "tanh", "sigmoid")]
     rough.sort(key=step.residual)

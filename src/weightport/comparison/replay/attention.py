@@ -93,6 +93,8 @@ class Attention(Form):
     sees: tuple[int | None, int | None] = (None, None)
     """How many tokens a query sees behind and ahead of itself; (None, 0) is causal."""
     rope: Rope | None = None
+    cap: float | None = None
+    """The limit that a tanh keeps the logits within."""
     tiled: bool = False
     """Whether shared key heads are repeated as 0 1 0 1 rather than 0 0 1 1."""
     rounded_stages: tuple[str, ...] = ()
@@ -119,6 +121,7 @@ class Attention(Form):
         example, token = self._places(step, rows)
         products = (self.query, self.key, self.output, self.heads, self.rope, self.tiled)
         logits = step.remember(products, lambda: self._products(step, example, token)) * np.float32(self.scale)
+        logits = np.tanh(logits / self.cap) * self.cap if self.cap else logits
         logits = self._rounded("logits", logits) + self.addends(step, rows)
         weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
         weights = self._rounded("weights", weights / weights.sum(axis=-1, keepdims=True))

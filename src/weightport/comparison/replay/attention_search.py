@@ -18,11 +18,14 @@ Triple = tuple[Projection, Projection, Projection]
 
 CAUSAL, UNLIMITED = (None, 0), (None, None)
 BASES = (10_000.0, *round_numbers(1, 7))
+_USUAL_BASES = (1e4, 5e5)
 FRACTIONS = (1.0, 0.5, 0.25, 0.75, 0.4)
 _ORDERS_BY_RANK = {2: ["tokens"], 3: ["tokens", "time first"], 4: ["split", "heads first"]}
 _USUAL_HEAD_SIZES = (64, 128, 32, 16, 8)
 _MOST_MASKS = 5
 _FINALISTS = 3
+# No wrong choice of projections and heads comes within this many times of an exact fit.
+_NEARLY = 8
 
 
 def fit_attention(step: Step, fresh: Sequence[int], numbers: Sequence[float], exact: float) -> Attention | None:
@@ -31,10 +34,10 @@ def fit_attention(step: Step, fresh: Sequence[int], numbers: Sequence[float], ex
     for outline in _outlines(step, fresh, numbers):
         if form := step.best(_usual_settings(step, outline), exact):
             finalists.append(form)
-            if step.residual(form) <= exact:
+            if step.residual(form) <= _NEARLY * exact:
                 break
     refined = (_refine(step, form, numbers, exact) for form in sorted(finalists, key=step.residual)[:_FINALISTS])
-    return step.best(refined, exact)
+    return step.best(refined, _NEARLY * exact)
 
 
 def triples(step: Step, fresh: Sequence[int], width: int) -> Iterator[Triple]:
@@ -75,6 +78,11 @@ def masks(step: Step, form: Attention, sources: Sequence[int]) -> Iterator[Mask]
                     yield from (Mask(at, shape, "keep"), Mask(at, shape, "hide"))
                 elif is_float(source):
                     yield Mask(at, shape, "add")
+
+
+def caps(numbers: Sequence[float]) -> list[float]:
+    """The settings that may be a soft cap on the logits."""
+    return [number for number in numbers if isinstance(number, float) and number > 1]
 
 
 def mask_sets(options: Sequence[Mask]) -> list[tuple[Mask, ...]]:
@@ -131,9 +139,10 @@ def _refine(step: Step, form: Attention, numbers: Sequence[float], exact: float)
         return best if best and step.residual(best) < 0.8 * step.residual(form) else form
 
     scales = [1.0, form.head_size**-0.5, 1 / form.head_size, *(number for number in numbers if 0 < number < 1)]
-    form = improve(replace(form, scale=scale) for scale in scales)
-    ropes = (Rope(interleaved, fraction=fraction) for interleaved in (False, True) for fraction in FRACTIONS)
-    form = improve(replace(form, rope=rope) for rope in ropes)
+    form = improve(replace(form, scale=scale, cap=cap) for scale, cap in product(scales, (None, *caps(numbers))))
+    # A larger base looks much like a smaller fraction, so the two are tried together.
+    ropes = product((False, True), _USUAL_BASES, FRACTIONS)
+    form = improve(replace(form, rope=Rope(*settings)) for settings in ropes)
     if rope := form.rope:
         bases = [*(number for number in numbers if number >= 100), *BASES]
         form = improve(replace(form, rope=replace(rope, base=base)) for base in bases)

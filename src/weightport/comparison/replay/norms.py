@@ -15,6 +15,7 @@ from weightport.comparison.arrays.numerics import SINGLE, double, is_float
 from weightport.comparison.replay.steps import Form, Step, round_numbers
 
 Scope = Literal["channels", "groups", "batch", "stored"]
+_Sample = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, int]
 
 # torch's RMSNorm defaults to the spacing of its dtype.
 EPSILONS = (1e-5, 1e-6, 1e-12, 1e-3, 0.0, *round_numbers(-12, -1), SINGLE, 2.0**-10, 2.0**-7)
@@ -45,8 +46,7 @@ class Norm(Form):
         return (self.source,)
 
     def predict(self, step: Step, rows: np.ndarray) -> np.ndarray:
-        key = (self.source, self.shape, self.scope, self.groups)
-        values, channel, mean, variance, count = step.remember(key, lambda: self._sample(step, rows))
+        values, channel, mean, variance, count = self._remembered_sample(step, rows)
         if self.scope == "stored":
             mean, variance = self._vector(self.mean, channel, 0), self._vector(self.variance, channel, 1)
         elif not self.centered:
@@ -57,19 +57,30 @@ class Norm(Form):
         gain = self._vector(self.gain, channel, 1) + self.gain_offset
         return (values - mean) / spread * gain + self._vector(self.bias, channel, 0)
 
+    def cancellation(self, step: Step) -> float:
+        """How many times the mean square exceeds the variance, which is how much subtracting them magnifies rounding."""
+        _, _, mean, variance, _ = self._remembered_sample(step, step.rows(self.table))
+        ratios = 1 + mean**2 / (variance + self.epsilon)
+        return float(np.sqrt(np.square(ratios).mean())) if self.centered and self.scope != "stored" else 1.0
+
+    def _remembered_sample(self, step: Step, rows: np.ndarray) -> _Sample:
+        return step.remember((self.source, self.shape, self.scope, self.groups), lambda: self._sample(step, rows))
+
     def _vector(self, name: str | None, channel: np.ndarray, default: float) -> np.ndarray:
         return np.array(default) if name is None else self.vectors[name][channel]
 
-    def _sample(self, step: Step, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, int]:
+    def _sample(self, step: Step, rows: np.ndarray) -> _Sample:
         """For each element of the rows: its value, its channel, and the mean, variance and size of its set."""
         examples, before, channels, after = self.shape
         source, width = step.sources[self.source].reshape(self.shape), step.output.shape[-1]
         index = np.unravel_index(rows[:, None] * width + np.arange(width), self.shape)
         example, channel = index[0], index[2]
         if self.scope == "channels":
-            whole = double(source)
-            moments, count = np.stack([whole.mean(2), whole.var(2)])[:, example, index[1], index[3]], channels
-            return whole[index], channel, moments[0], moments[1], count
+            place = np.ravel_multi_index((example, index[1], index[3]), (examples, before, after))
+            places, inverse = np.unique(place, return_inverse=True)
+            at = np.unravel_index(places, (examples, before, after))
+            sets = double(source[at[0], at[1], :, at[2]])
+            return double(source[index]), channel, sets.mean(1)[inverse], sets.var(1)[inverse], channels
         # Every other kind of statistics follows from the means of each channel of each example.
         means = step.remember((self.source, self.shape), lambda: _means_of_powers(double(source)))
         if self.scope == "groups":
@@ -99,8 +110,11 @@ def fit_norm(step: Step, weights: Mapping[str, np.ndarray], epsilons: Sequence[f
     if norm is None or step.residual(norm) > 0.9:
         return None
     for _ in range(2):
-        norm = preferred(step, [replace(norm, epsilon=epsilon) for epsilon in (*epsilons, *EPSILONS)], exact)
-        norm = preferred(step, [norm, *details(norm)], exact)
+        if step.residual(norm) <= exact:
+            break
+        plain = preferred(step, [replace(norm, epsilon=epsilon) for epsilon in (*epsilons, *EPSILONS)], exact)
+        if (norm := preferred(step, [plain, *details(plain)], exact)) is plain:
+            break
     return norm
 
 

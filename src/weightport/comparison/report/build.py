@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from weightport.comparison.arrays.numerics import SINGLE
+from weightport.comparison.arrays.numerics import HALF_PRECISIONS
 from weightport.comparison.pairing.calls import Pairing
 from weightport.comparison.pairing.links import Link
 from weightport.comparison.pairing.runs import Run, Use
@@ -60,15 +60,18 @@ def _report(search: Search) -> Comparison:
     compared = {id(link.port.array) for link in outputs}
     theirs, ours = pairing.reference_weights, pairing.port_weights
     has_weights = bool(theirs.hashes and ours.hashes)
+    modules = tuple(_module_results(search))
+    tolerances = [module.tolerance for module in modules if module.tolerance]
     return Comparison(
         first=_divergence(search, search.verdict) if search.verdict else None,
         output_error=max(link.error for link in outputs),
-        modules=tuple(_module_results(search)),
+        modules=modules,
         uncompared_outputs=tuple(use.name for use in port.outputs(None) if id(use.array) not in compared),
         unmatched_weights=_orphans(ours, theirs) if has_weights else (),
         unused_weights=_orphans(theirs, ours) if has_weights else (),
         frameworks=(pairing.reference.trace.framework, port.trace.framework),
-        is_half_precision=pairing.spacing > SINGLE,
+        precision=next((name for name, gap in HALF_PRECISIONS.items() if gap == pairing.spacing), "float32"),
+        resolution=max(*tolerances, *map(search.checks.tolerance, outputs), 0.0),
     )
 
 

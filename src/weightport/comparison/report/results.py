@@ -72,7 +72,10 @@ class Comparison:
     unused_weights: tuple[str, ...]
     """The reference's weights whose values are nowhere in the port."""
     frameworks: tuple[str, str]
-    is_half_precision: bool
+    precision: str
+    """The coarsest dtype that either run computes in: "float32", "float16" or "bfloat16"."""
+    resolution: float
+    """The largest tolerance of any module. A fault that changes a module's output by less may pass."""
 
     @property
     def ok(self) -> bool:

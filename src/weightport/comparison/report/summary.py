@@ -31,7 +31,8 @@ def summarize(comparison: Comparison) -> str:
 def headline(comparison: Comparison) -> str:
     first = comparison.first
     if first is None:
-        return "The port matches the reference."
+        is_half = comparison.precision != "float32"
+        return "The port matches the reference" + (f", as far as {comparison.precision} can show." if is_half else ".")
     if first.fault == "input":
         return "The two runs were given different inputs."
     return f"The port first differs in {module_name(first.path)}" + (f" ({first.type})." if first.type else ".")
@@ -60,8 +61,12 @@ def totals(comparison: Comparison) -> dict[str, str]:
         "output": f"relative error {number(comparison.output_error)}",
         "compared": f"{round(comparison.coverage * count)} of {count} module calls ({comparison.coverage:.0%})",
     }
-    if comparison.is_half_precision:
-        found["precision"] = "half, whose rounding can hide a small fault in code: compare once in float32 too"
+    if comparison.ok:
+        found["precision"] = (
+            f"{comparison.precision}: no module's output is off by more than {number(comparison.resolution)}"
+        )
+    if comparison.ok and comparison.precision != "float32":
+        found["precision"] += ". A smaller fault in code may pass; runs in float32 show one 1,000 times smaller."
     return found
 
 

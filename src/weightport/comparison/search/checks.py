@@ -32,8 +32,18 @@ class Checks:
         return link.error <= self.tolerance(link)
 
     def dependents(self, value: Use) -> Iterator[list[Link]]:
-        """The links of the results of each call that takes the array, and then of each call around it."""
-        return self._results(value, [*self._takers(value), *self.port.lineage(self.port.author(value)), None])
+        """The links of the results of each call that works on the array, and then of each call around it."""
+        return self._results(value, [*self._downstream(value), *self.port.lineage(self.port.author(value)), None])
+
+    def is_only_a_stage(self, link: Link) -> bool:
+        """Whether the port goes on to compute the reference's array rightly, as when it scales an embedding later."""
+        wanted = [link.reference]
+        if link.reference.call and self.pairing.must_match(link.port):
+            wanted += self.pairing.reference.outputs(link.reference.call)[:1]
+        claims = (claim for use in wanted for claim in self.pairing.claims(use) if claim.covers_reference)
+        later = (claim for claim in claims if claim.port.time > link.port.time and 3 * claim.error < link.error)
+        right = (claim for claim in later if self.holds(claim) or 100 * claim.error < min(link.error, 1))
+        return any(not self.pairing.must_match(claim.port) for claim in right)
 
     def suspects(self, use: Use) -> Iterator[Link]:
         """The wrong arrays that the author of `use` had in hand, earliest first."""
@@ -43,7 +53,7 @@ class Checks:
             if source.is_output and source.call in self.port.layers and not self.pairing.must_match(source):
                 continue  # The reference has no layer that does this one's job.
             for link in self.pairing.links(source):
-                if link in self.unexplained and not is_mask(source.array) and not self._gave_right_results(source):
+                if link in self.unexplained and not is_mask(source.array) and not self._is_harmless(link, source):
                     yield Link(source, link.reference, link.alignment)
 
     def _wrong_input(self, result: Use) -> Iterator[Link]:
@@ -76,8 +86,18 @@ class Checks:
     def _is_lacking(self, wanted: Use) -> bool:
         return not any(map(self.holds, self.pairing.claims(wanted))) and not is_mask(wanted.array)
 
-    def _gave_right_results(self, value: Use) -> bool:
-        return any(all(map(self.holds, links)) for links in self._results(value, self._takers(value)))
+    def _is_harmless(self, link: Link, value: Use) -> bool:
+        results = self._results(value, self._downstream(value))
+        return self.is_only_a_stage(link) or any(all(map(self.holds, links)) for links in results)
+
+    def _downstream(self, value: Use) -> list[Call | None]:
+        """The calls that take the array, and those that take their results where these have no twin to go by."""
+        calls = self._takers(value)
+        for call in calls:
+            for result in self.port.outputs(call)[:1] if len(calls) < _MOST_TAKERS else ():
+                if not self.pairing.links(result) or self.port.family(result) == self.port.family(value):
+                    calls += [taker for taker in self._takers(result) if taker not in calls]
+        return calls
 
     def _takers(self, value: Use) -> list[Call | None]:
         """The outermost calls that take the array. One inside them may use it rightly while they do not."""

@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from weightport.comparison.arrays.numerics import SINGLE, is_float, is_mask
-from weightport.comparison.causes import CAUSES, OF_STEPS, OF_WEIGHTS, SUBTLE, Finding, Table, diagnose
+from weightport.comparison.causes import (
+    CAUSES,
+    OF_HELD_VALUES,
+    OF_STEPS,
+    OF_WEIGHTS,
+    SUBTLE,
+    UNDER_ROUNDING,
+    Finding,
+    Table,
+    diagnose,
+)
 from weightport.comparison.causes.evidence import Evidence
 from weightport.comparison.pairing.calls import Pairing
 from weightport.comparison.pairing.links import Link
 from weightport.comparison.pairing.runs import Use
-from weightport.comparison.replay.attention import Attention
 from weightport.comparison.search import inputs_outputs
 from weightport.comparison.search.backtracking import Blame, trace_back
 from weightport.comparison.search.checks import Checks
@@ -44,7 +54,7 @@ class Search:
         self.pairing, self.port = pairing, pairing.port
         self.checks = Checks(pairing)
         self.noise = self.checks.noise
-        self._attentions: dict[Hashable, Attention | None] = {}
+        self._known_forms: dict[Hashable, list[Any]] = {}
         self._has_right_layer = False
         verdict = self._walk()
         self.matching_outputs, self.differing_outputs = inputs_outputs.compare_outputs(
@@ -64,12 +74,17 @@ class Search:
 
     def _judge(self, link: Link) -> Verdict | None:
         must_match, is_large = self.pairing.must_match(link.port), not self.checks.holds(link)
+        if is_large and self.checks.is_only_a_stage(link):
+            self.checks.unexplained.add(link)
+            return None
         evidence, finding = self._evidence(link), None
         causes = () if any(self.checks.suspects(link.port)) else self._causes_to_test(evidence, is_large)
         if causes and is_large and evidence.only_passes_noise_on():
             self.checks.tolerances[link], is_large = link.error, False
         elif diagnosis := diagnose([evidence], causes):
             finding = diagnosis[1]
+        elif causes and is_large and evidence.is_lost_to_cancellation():
+            self.checks.tolerances[link], is_large = link.error, False
         is_proven = bool(finding and finding.is_decisive)
         if is_proven or (is_large and (must_match or link.error < _SAME_QUANTITY)):
             if not self._is_undone_later(evidence, is_proven):
@@ -91,7 +106,7 @@ class Search:
             return CAUSES
         has_grown = evidence.link.error > max(_WORTH_A_LOOK * inherited, visible)
         if is_half:
-            return OF_STEPS if has_grown or evidence.declared_epsilons else ()
+            return OF_STEPS if has_grown or evidence.declared_epsilons else UNDER_ROUNDING
         return SUBTLE if has_grown else ()
 
     def _feeds_a_layer(self, value: Use) -> bool:
@@ -107,11 +122,9 @@ class Search:
             if _BEYOND_DILUTION * error <= min(link.error, 1):
                 return True
             is_quiet = error <= max(2 * self.noise.level, self.noise.precision.visible)
-            if (
-                is_quiet
-                and not is_proven
-                and (_is_mostly_right(evidence) or (rank == 0 and _could_be_intended(evidence)))
-            ):
+            if is_proven or not is_quiet:
+                continue
+            if _is_mostly_right(evidence) or (rank == 0 and _could_be_intended(evidence)):
                 return True
         return False
 
@@ -122,6 +135,9 @@ class Search:
         if not (finding and finding.is_decisive) and (later := self._later_cause(candidates[0])):
             evidence, finding = later
             blame = Blame(evidence.module, [evidence.link])
+        if not finding:
+            broader = [replace(one, doubts_inner_weights=True) for one in candidates]
+            finding = (diagnose(broader, OF_HELD_VALUES) or (evidence, None))[1]
         first, module = blame.trail[0], blame.module
         if finding and finding.carrier:
             # The array was wrong when it came, so its maker is to blame, and perhaps for a weight of its own.
@@ -161,7 +177,7 @@ class Search:
         return is_in_hand or not self._has_right_layer or is_mask(given.array)
 
     def _evidence(self, link: Link) -> Evidence:
-        return Evidence(self.pairing, link, self.noise, self._attentions)
+        return Evidence(self.pairing, link, self.noise, self._known_forms)
 
 
 def _is_mostly_right(evidence: Evidence) -> bool:
