@@ -15,7 +15,7 @@ from hypothesis.extra import numpy as hnp
 import weightport as wp
 from weightport.core.dtypes import dtype_of
 from weightport.storage import checksums
-from weightport.storage.files import MemoryFile
+from weightport.storage.files import LocalFile, MemoryFile
 from weightport.tensors import blocks, kernels, reading, strided, tensor, views
 from weightport.tensors.casts import cast
 from weightport.tensors.derived import Computed, Elementwise, External, concat, stack
@@ -117,14 +117,20 @@ def assert_same(found, wanted):
 
 
 @settings(max_examples=400)
-@given(chain=chains(), block=st.sampled_from([64, 200, 1024, 1 << 22]), run=st.sampled_from([8, 32, 8192]))
-def test_any_chain_reads_and_writes_as_numpy_does(chain, block, run):
+@given(
+    chain=chains(),
+    block=st.sampled_from([64, 200, 1024, 1 << 22]),
+    run=st.sampled_from([8, 32, 8192]),
+    local=st.booleans(),
+)
+def test_any_chain_reads_and_writes_as_numpy_does(chain, block, run, local):
     lazy, values = chain
     with (
-        mock.patch.multiple(blocks, BLOCK_BYTES=block, TILE_BYTES=4 * block),
-        mock.patch.multiple(strided, _SLAB_BYTES=block, _GAP_BYTES=run),
+        mock.patch.multiple(blocks, BLOCK_BYTES=block, TILE_BYTES=4 * block, _MEMORY_RUN=4),
+        mock.patch.multiple(strided, _SLAB_BYTES=block, _GAP_BYTES=run, _STAGED_BYTES=run, _FEW_ELEMENTS=4),
         mock.patch.multiple(kernels, SMALL_BYTES=32, _SHORT_AXIS=2, _CACHE_LINE=8, BAND_ROWS=4),
         mock.patch.object(tensor, "RUN_BYTES", run),
+        mock.patch.object(strided.Stored, "rereads_cheaply", local),
         mock.patch.object(views, "_SPARE_BYTES", block),
         mock.patch.object(reading, "_TINY_BYTES", 16),
         tempfile.TemporaryDirectory() as folder,
@@ -141,6 +147,7 @@ def test_any_chain_reads_and_writes_as_numpy_does(chain, block, run):
     [
         ((4099, 5003), (1, 0)),
         ((2048, 4096), (1, 0)),
+        ((9001, 1201), (1, 0)),
         ((3, 1_000_003), (1, 0)),
         ((1_000_003, 3), (1, 0)),
         ((700, 513, 3, 3), (0, 2, 3, 1)),
@@ -159,16 +166,17 @@ def test_large_transposes_at_the_real_block_sizes(tmp_path, shape, axes):
     assert wp.verify(tmp_path / "b.safetensors").checksummed == 1
 
 
+class CountingFile(MemoryFile):
+    count = 0
+
+    def read_into(self, offset, buffer):
+        self.count += len(buffer)
+        super().read_into(offset, buffer)
+
+
 def test_a_slice_reads_only_its_own_bytes():
-    class Counting(MemoryFile):
-        count = 0
-
-        def read_into(self, offset, buffer):
-            self.count += len(buffer)
-            super().read_into(offset, buffer)
-
     values = np.arange(1000 * 8192, dtype=np.int32).reshape(1000, 8192)
-    file = Counting(values.tobytes(), "file")
+    file = CountingFile(values.tobytes(), "file")
     piece = stored(file, "t", 0, values.shape, dtype_of(values.dtype)).T[100:300, 10:20]
     assert file.count == 0
     assert np.array_equal(piece, values.T[100:300, 10:20])
@@ -188,3 +196,21 @@ def test_memory_is_bounded_by_blocks_not_by_the_tensor(tmp_path):
         tracemalloc.stop()
     assert peak < huge.nbytes / 3
     assert wp.open(tmp_path / "t.safetensors")["t"][2000, -1].numpy() == 2000
+
+
+@pytest.mark.parametrize("shape", [(11008, 4096), (14336, 4096), (4096, 14336), (32000, 2048), (5632, 2048)])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_usual_matrices_are_written_in_unbroken_rows_from_a_local_file(tmp_path, shape, dtype):
+    (tmp_path / "file").touch()
+    transposed = strided.Stored(LocalFile(tmp_path / "file"), 0, shape, dtype_of(dtype)).T
+    box = blocks.file_block_shape(transposed)
+    assert prod(box) * transposed.type.itemsize <= blocks.TILE_BYTES
+    assert box[1] == shape[0] or (shape, dtype) == ((32000, 2048), "float32")
+
+
+def test_a_source_that_is_costly_to_reread_is_read_once(tmp_path):
+    values = np.arange(9000 * 1200, dtype=np.int32).reshape(9000, 1200)
+    file = CountingFile(values.tobytes(), "file")
+    wp.save({"t": stored(file, "t", 0, values.shape, dtype_of(values.dtype)).T}, tmp_path / "t.safetensors")
+    assert file.count == values.nbytes
+    assert np.array_equal(wp.open(tmp_path / "t.safetensors")["t"], values.T)

@@ -1,7 +1,7 @@
 """Element types, described without ml_dtypes: importing it takes longer than most conversions."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -77,7 +77,6 @@ _SHORT_NAMES = {
     **dict.fromkeys(("f32", "fp32"), "float32"),
     **dict.fromkeys(("f64", "fp64", "double"), "float64"),
 }
-_BY_NUMPY = {known.carrier: known for known in _NATIVE.values()}
 
 
 def dtype_of(value: Any) -> DType:
@@ -85,11 +84,16 @@ def dtype_of(value: Any) -> DType:
     if isinstance(value, DType):
         return value
     if isinstance(value, np.dtype):
-        if value in _BY_NUMPY:
-            return _BY_NUMPY[value]
-        name = value.name
-    else:
-        name = (value.__name__ if isinstance(value, type) else str(value)).rpartition(".")[2].lower()
+        return _of_numpy(value)
+    return _named((value.__name__ if isinstance(value, type) else str(value)).rpartition(".")[2].lower())
+
+
+@cache  # NumPy takes microseconds to spell a dtype's name.
+def _of_numpy(dtype: np.dtype) -> DType:
+    return _named(dtype.name)
+
+
+def _named(name: str) -> DType:
     found = DTYPES.get(_SHORT_NAMES.get(name, name))
     if found is None:
         raise FormatError(f"{name!r} is not a tensor dtype. The usual ones are float32, float16 and bfloat16.")

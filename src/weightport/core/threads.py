@@ -6,16 +6,37 @@
 import os
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 Task = Callable[[], object]
 
 MAX_THREADS = 16
+
+_FEW_CALLS, _CALLS_A_TURN, _TURN_SECONDS = 16, 256, 0.005
+_turn = threading.RLock()
 
 
 def thread_count() -> int:
     """One thread for each core that we may use. More would only evict each other's blocks from the cache."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, MAX_THREADS)
+
+
+def call_each(function: Callable[..., object], arguments: Sequence[tuple[Any, ...]]) -> None:
+    """Make many short calls that each release the GIL, in turns: threads doing so at once only hand it around."""
+    if len(arguments) <= _FEW_CALLS:
+        for each in arguments:
+            function(*each)
+        return
+    for first in range(0, len(arguments), _CALLS_A_TURN):
+        # A turn that lasts longer is waiting for a disk or a network, and need not hold the others up.
+        taken = _turn.acquire(timeout=_TURN_SECONDS)
+        try:
+            for each in arguments[first : first + _CALLS_A_TURN]:
+                function(*each)
+        finally:
+            if taken:
+                _turn.release()
 
 
 def run_tasks(tasks: Sequence[Task], threads: int | None = None) -> None:

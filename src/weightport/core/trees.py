@@ -4,6 +4,8 @@ A path is the keys that lead from a tree's root to a leaf; the leaf's name is it
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import lru_cache
+from operator import methodcaller
 from typing import Any
 
 from weightport.core.errors import FormatError
@@ -23,12 +25,18 @@ class TupleIndex(int):
 
 def plain_children(node: Any) -> Iterable[tuple[Hashable, Any]] | None:
     """The keyed children of a mapping, list or tuple; None for anything else."""
-    if isinstance(node, list):
-        return ((ListIndex(i), child) for i, child in enumerate(node))
-    if isinstance(node, tuple):
-        keys = getattr(node, "_fields", None) or map(TupleIndex, range(len(node)))
-        return zip(keys, node, strict=True)
-    return node.items() if isinstance(node, Mapping) else None
+    kind: type = type(node)
+    keyed = _keying(kind)
+    return keyed and keyed(node)
+
+
+@lru_cache(maxsize=1024)  # A tree has many leaves of few classes, and asking `Mapping` about each is slow.
+def _keying(kind: type) -> Children | None:
+    if issubclass(kind, list):
+        return lambda node: zip(map(ListIndex, range(len(node))), node, strict=True)
+    if issubclass(kind, tuple):
+        return lambda node: zip(getattr(node, "_fields", None) or map(TupleIndex, range(len(node))), node, strict=True)
+    return methodcaller("items") if issubclass(kind, Mapping) else None
 
 
 def name_of(path: TreePath) -> str:

@@ -6,14 +6,14 @@ from functools import partial
 from pathlib import Path
 
 from weightport.core.scratch import scratch
-from weightport.core.threads import Task, run_tasks
+from weightport.core.threads import Task, call_each, run_tasks
 from weightport.engine.layout import Layout
 from weightport.storage.checksums import CHUNK_BYTES, Digest, chunk_count, chunks_within, digest_chunk
 from weightport.storage.output import Output
 from weightport.tensors import blocks
 from weightport.tensors.kernels import as_bytes
 from weightport.tensors.reading import batch_tasks, read_whole, run_reads
-from weightport.tensors.regions import Region, contiguous_runs
+from weightport.tensors.regions import Region, contiguous_runs, tiles
 from weightport.tensors.tensor import Tensor
 
 Progress = Callable[[int], object]
@@ -25,7 +25,7 @@ def write_file(layout: Layout, path: Path, progress: Progress | None = None) -> 
     """Create `path` durably. `progress` is told, from any thread, each number of tensor bytes done."""
     with Output(path, layout.size) as output:
         writer = _Writer(layout, output, progress or (lambda _: None))
-        run_reads(writer.tasks(), writer.tensors)
+        run_reads(writer.tasks(), writer.tensors, blocks.file_block_shape)
         writer.finish_digests()
         output.patch(layout.frame(writer.digests))
 
@@ -49,7 +49,8 @@ class _Writer:
                 if self._digest:
                     self.digests[large] = [_UNKNOWN] * chunk_count(self._sizes[large])
                 tensor = blocks.flat_if_in_order(self.tensors[large])
-                tasks += [partial(self._write_block, large, tensor, region) for region in blocks.blocks(tensor)]
+                regions = tiles(tensor.shape, blocks.file_block_shape(tensor))
+                tasks += [partial(self._write_block, large, tensor, region) for region in regions]
             first = large + 1
         return tasks
 
@@ -68,7 +69,7 @@ class _Writer:
             if digest:
                 for index, part in zip(indices, parts, strict=True):
                     self.digests[index] = [digest(part)] if part else []
-            self._output.write([(start, data)])
+            self._output.write(start, data)
         self._output.flush(start, size)
         self._progress(payload)
 
@@ -81,7 +82,7 @@ class _Writer:
             if self._digest and length >= CHUNK_BYTES:
                 for start, run in zip(starts, runs, strict=True):
                     self._digest_run(self._digest, index, start, run)
-            self._output.write((offset + start, run) for start, run in zip(starts, runs, strict=True))
+            call_each(self._output.write, [(offset + start, run) for start, run in zip(starts, runs, strict=True)])
         if len(starts) == 1:
             self._output.flush(offset + starts[0], length)
         self._progress(len(data))

@@ -59,10 +59,6 @@ class _Entry(msgspec.Struct, gc=False):
     data_offsets: tuple[_Count, _Count]
 
 
-def sniff(head: bytes, file: File) -> bool:
-    return head[5:8] == b"\0\0\0" and head[8:].lstrip(b" ").startswith(b"{")
-
-
 def read(file: File, request: Request) -> Checkpoint:
     length = int.from_bytes(file.read(0, 8), "little")
     check_limit(length, MAX_HEADER_BYTES, "bytes of header", file.name)

@@ -43,13 +43,11 @@ class Output:
         except OSError as error:
             self._sync_failure = error  # The system reports a lost write only once.
 
-    def write(self, runs: Iterable[tuple[int, memoryview]]) -> None:
-        """Write each run of bytes at its offset."""
+    def write(self, offset: int, data: memoryview) -> None:
         # The system admits one writer to a file at a time. A thread that waits there spins; one that waits here sleeps.
         with self._turn:
-            for offset, data in runs:
-                while (count := system.write_at(self._fd, data, offset)) < len(data):
-                    offset, data = offset + count, data[count:]
+            while (count := system.write_at(self._fd, data, offset)) < len(data):
+                offset, data = offset + count, data[count:]
 
     def patch(self, pieces: Iterable[tuple[int, bytes]]) -> None:
         """Write pieces among the bytes already written. Those close together are merged with what lies between."""
@@ -61,7 +59,7 @@ class Output:
                     stretch = written.read(start, last + len(data) - start)
                     for offset, data in group:
                         stretch[offset - start : offset - start + len(data)] = data
-                self.write([(start, memoryview(stretch))])
+                self.write(start, memoryview(stretch))
 
     def flush(self, offset: int, size: int) -> None:
         """Say that a range is final, so that the disk can start on it."""
@@ -102,4 +100,4 @@ def _neighbours(pieces: Iterable[tuple[int, bytes]]) -> list[list[tuple[int, byt
 def write_small_file(path: Path, data: bytes) -> None:
     """Create a durable file in a draft."""
     with Output(path, len(data)) as output:
-        output.write([(0, memoryview(data))])
+        output.write(0, memoryview(data))

@@ -9,7 +9,7 @@ from weightport.core.scratch import scratch
 from weightport.tensors.regions import Shape
 
 BAND_ROWS = 128  # Rows transposed at once: their current cache lines fit in L1.
-SMALL_BYTES = 1 << 15
+SMALL_BYTES = 1 << 16
 _SHORT_AXIS = 12
 _CACHE_LINE = 64
 

@@ -3,7 +3,7 @@
 import threading
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate
@@ -16,7 +16,7 @@ from weightport.core.scratch import aligned_empty
 from weightport.core.threads import Task, run_tasks
 from weightport.tensors import blocks
 from weightport.tensors.kernels import as_bytes
-from weightport.tensors.regions import Region, as_slices, whole
+from weightport.tensors.regions import Region, Shape, as_slices, whole
 from weightport.tensors.strided import Stored
 from weightport.tensors.tensor import Targets, Tensor
 
@@ -27,20 +27,49 @@ _TINY_BYTES = 1 << 15
 _tiny_turn = threading.RLock()
 
 
+def read_array(tensor: Tensor) -> np.ndarray:
+    """A new array with the tensor's values. A small one is read at once, without planning any tasks."""
+    raw = tensor.raw
+    if not 0 < raw.nbytes <= _TINY_BYTES:
+        return read_arrays([tensor])[0]
+    array = np.empty(raw.shape, raw.type.carrier)
+    raw.read_many([(raw, as_bytes(array))])
+    _confirm(stored_sources([raw]))
+    return array if raw.type.is_native else array.view(raw.dtype)
+
+
 @collector_paused()
 def read_arrays(tensors: Sequence[Tensor]) -> list[np.ndarray]:
-    """New arrays with the tensors' values."""
+    """New arrays with the tensors' values. Tiny ones share a buffer with their neighbours."""
     raws = [tensor.raw for tensor in tensors]
-    arrays = [(aligned_empty if raw.nbytes > _TINY_BYTES else np.empty)(raw.shape, raw.type.carrier) for raw in raws]
-    fill(raws, arrays)
-    return [array if raw.type.is_native else array.view(raw.dtype) for raw, array in zip(raws, arrays, strict=True)]
+    arrays, tiny, others, carriers = [], [], [], []
+    room = memoryview(b"")
+    for raw in raws:
+        if (size := raw.nbytes) > _TINY_BYTES or not size:
+            others.append(raw)
+            carriers.append(aligned_empty(raw.shape, raw.type.carrier))
+            arrays.append(carriers[-1].view(raw.type.numpy))
+            continue
+        if size > len(room):
+            room = aligned_empty((2 * _TINY_BYTES,), np.dtype(np.uint8)).data
+        buffer, room = room[:size], room[size + -size % 16 :]
+        tiny.append((raw, buffer))
+        arrays.append(np.ndarray(raw.shape, raw.type.numpy, buffer))
+    run_reads(_filling_tasks(others, carriers, tiny), raws)
+    return arrays
 
 
 @collector_paused()
 def fill(tensors: Sequence[Tensor], arrays: Sequence[np.ndarray]) -> None:
     """Read each tensor into its array, which has the tensor's shape and `type.carrier`."""
+    run_reads(_filling_tasks(tensors, arrays, []), tensors)
+
+
+def _filling_tasks(
+    tensors: Sequence[Tensor], arrays: Sequence[np.ndarray], small: list[tuple[Tensor, memoryview]]
+) -> list[Task]:
+    """Tasks that fill the arrays, and the buffers that are in `small` already."""
     tasks: list[Task] = []
-    small: list[tuple[Tensor, memoryview]] = []
     for tensor, array in zip(tensors, arrays, strict=True):
         if array.shape != tensor.shape or array.dtype != tensor.type.carrier:
             raise ValueError(f"Cannot read {tensor} into {array.dtype} {list(array.shape)}.")
@@ -48,8 +77,7 @@ def fill(tensors: Sequence[Tensor], arrays: Sequence[np.ndarray]) -> None:
             tasks += [partial(tensor.read, region, array[as_slices(region)]) for region in blocks.blocks(tensor)]
         elif array.size:
             small.append((tensor, as_bytes(array)))
-    tasks += batch_tasks(read_whole, small, [len(buffer) for _, buffer in small])
-    run_reads(tasks, tensors)
+    return tasks + batch_tasks(read_whole, small, [len(buffer) for _, buffer in small])
 
 
 @collector_paused()
@@ -86,25 +114,34 @@ def check(tensors: Iterable[Tensor]) -> None:
     scan([tensor.raw for tensor in tensors if tensor.fallible], lambda *_: None)
 
 
-def run_reads(tasks: Sequence[Task], tensors: Sequence[Tensor]) -> None:
+def run_reads(
+    tasks: Sequence[Task], tensors: Sequence[Tensor], block_shape: Callable[[Tensor], Shape] = blocks.block_shape
+) -> None:
     """Run tasks that read from `tensors`, then make sure that what they read can be trusted."""
-    sources = list(stored_sources(tensors))
-    files = {source.file for source in sources}
-    threads = blocks.threads_for(tensors, any(file.is_remote for file in files)) if len(tasks) > 1 else None
-    run_tasks(tasks, threads)
+    sources = stored_sources(tensors)
+    remote = any(file.is_remote for file in {source.file for source in sources})
+    run_tasks(tasks, blocks.threads_for(tensors, remote, block_shape) if len(tasks) > 1 else None)
+    _confirm(sources)
+
+
+def _confirm(sources: Sequence[Stored]) -> None:
+    """Finish the checksums that were begun, and see that no file has changed."""
     checksums = {source.checksum for source in sources}
-    run_tasks([task for checksum in checksums if checksum for task in checksum.remaining()], threads)
-    for file in files:
+    if remaining := [task for checksum in checksums if checksum for task in checksum.remaining()]:
+        run_tasks(remaining)
+    for file in {source.file for source in sources}:
         file.check_unchanged()
 
 
-def stored_sources(tensors: Iterable[Tensor]) -> Iterator[Stored]:
+def stored_sources(tensors: Iterable[Tensor]) -> list[Stored]:
     """The windows on files from which these tensors are made."""
+    sources = []
     for tensor in tensors:
         if isinstance(tensor, Stored):
-            yield tensor
-        else:
-            yield from stored_sources(tensor.inputs)
+            sources.append(tensor)
+        elif inputs := tensor.inputs:
+            sources += stored_sources(inputs)
+    return sources
 
 
 def batch_tasks(run: Callable[[Sequence[Item]], object], items: Sequence[Item], sizes: Sequence[int]) -> list[Task]:

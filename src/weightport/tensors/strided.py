@@ -11,8 +11,9 @@ from weightport.core.dtypes import DType, dtype_of
 from weightport.core.errors import FormatError
 from weightport.core.limits import MAX_RANK
 from weightport.core.scratch import scratch
+from weightport.core.threads import call_each
 from weightport.storage.checksums import Checksum
-from weightport.storage.files import File
+from weightport.storage.files import File, LocalFile
 from weightport.tensors import kernels
 from weightport.tensors.regions import (
     Region,
@@ -29,6 +30,8 @@ from weightport.tensors.tensor import Targets, Tensor
 
 _SLAB_BYTES = 2 << 20
 _GAP_BYTES = 8192  # Reading through a gap this long costs about as much as another call.
+_STAGED_BYTES = 1 << 17  # A tensor this small is read whole with its neighbours, and rearranged afterwards.
+_FEW_ELEMENTS = 256
 _MAX_BYTES = 1 << 62
 
 
@@ -100,6 +103,10 @@ class Stored(Tensor):
         return self.checksum is not None
 
     @property
+    def rereads_cheaply(self) -> bool:
+        return isinstance(self.file, LocalFile)
+
+    @property
     def grain(self) -> Shape:
         return _grain(self.shape, self._strides(), self.run_length)
 
@@ -133,12 +140,15 @@ class Stored(Tensor):
     @classmethod
     def read_many(cls, targets: Targets) -> None:
         """Neighbours in a file are read with one call."""
+        if len(targets) == 1 and (only := targets[0][0]).strides is None and not only.big_endian:
+            only._read_run(only.offset, targets[0][1])
+            return
         runs: dict[File, list[tuple[int, memoryview, Checksum | None]]] = {}
         staged = []
         for tensor, buffer in targets:
             run = buffer
             if tensor.strides is not None or tensor.big_endian:
-                if len(buffer) > kernels.SMALL_BYTES or not _is_dense(tensor.shape, tensor._strides(), len(buffer)):
+                if len(buffer) > _STAGED_BYTES or not _is_dense(tensor.shape, tensor._strides(), len(buffer)):
                     super().read_many([(tensor, buffer)])
                     continue
                 run = memoryview(bytearray(len(buffer)))
@@ -171,8 +181,8 @@ class Stored(Tensor):
             return
         with scratch((count, run)) as slab:
             rows = kernels.as_bytes(slab)
-            for row, start in enumerate(offsets_of(offset, out.shape[:outer], strides)):
-                self._read_run(start, rows[row * run : (row + 1) * run])
+            starts = offsets_of(offset, out.shape[:outer], strides)
+            call_each(self._read_run, [(start, rows[i * run : (i + 1) * run]) for i, start in enumerate(starts)])
             slab_strides = (*row_major_strides(out.shape[:outer], run), *strides[outer:])
             kernels.copy(out, np.ndarray(out.shape, self._stored_dtype(), slab, 0, slab_strides))
 
@@ -234,7 +244,7 @@ def _viewed(
 
 
 def _copy_whole(array: np.ndarray, buffer: memoryview) -> None:
-    if len(buffer) <= kernels.SMALL_BYTES and array.dtype.isnative:
+    if array.size <= _FEW_ELEMENTS and array.dtype.isnative:
         buffer[:] = array.tobytes()
     else:
         kernels.copy(np.ndarray(array.shape, array.dtype.newbyteorder("="), buffer), array)

@@ -67,6 +67,11 @@ class Tensor:
         return min(RUN_BYTES // self.type.itemsize, _RUN_ELEMENTS)
 
     @property
+    def rereads_cheaply(self) -> bool:
+        """Whether reading less than the grain wastes only a copy, and no download or decompression."""
+        return bool(self.inputs) and all(tensor.rereads_cheaply for tensor in self.inputs)
+
+    @property
     def fallible(self) -> bool:
         """Whether reading checks the values, and so may refuse them."""
         return any(tensor.fallible for tensor in self.inputs)
@@ -94,9 +99,9 @@ class Tensor:
 
     def numpy(self) -> np.ndarray:
         """Read the values into a new array."""
-        from weightport.tensors.reading import read_arrays
+        from weightport.tensors.reading import read_array
 
-        return read_arrays([self])[0]
+        return read_array(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:

@@ -8,6 +8,7 @@ from typing import Any, Literal, Unpack
 
 import numpy as np
 
+from weightport.core.collection import collector_paused
 from weightport.core.dtypes import DType
 from weightport.core.errors import WeightportError
 from weightport.core.names import listing, printable
@@ -83,6 +84,7 @@ def _severity(difference: Difference) -> float:
     return -math.inf if difference.max_error is None else -difference.max_error
 
 
+@collector_paused()
 def diff(
     a: Any,
     b: Any,
