@@ -89,6 +89,7 @@ def legacy_files(folder: Path) -> Iterator[bytes]:
     yield from (_torch_saved(value, _use_new_zipfile_serialization=False) for value in _torch_values())
     yield pickle.dumps(next(_torch_values()))
     yield pickle.dumps(_TREE, 0)
+    yield from (pickle.dumps([np.ones(130), b"a" * 1024], protocol) for protocol in (4, 5))
 
 
 def exported_listing(folder: Path) -> Iterator[bytes]:

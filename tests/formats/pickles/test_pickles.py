@@ -1,4 +1,5 @@
 import pickle
+import tracemalloc
 import zipfile
 
 import jax.numpy as jnp
@@ -62,6 +63,19 @@ def test_protocol_0_keeps_an_array_on_one_line_which_windows_ended_in_crlf(tmp_p
     tree = wrap([np.arange(300_000, dtype=np.float32)])
     (tmp_path / "a").write_bytes(pickle.dumps(tree, 0).replace(b"\n", newline))
     assert wp.diff(tmp_path / "a", tree).ok
+
+
+@pytest.mark.parametrize("protocol", [3, 4, 5])
+def test_a_bare_pickles_long_arrays_stay_in_the_file(tmp_path, protocol):
+    tree = {"a": np.arange(10**6), "b": np.asfortranarray(np.arange(600.0).reshape(20, 30)), "bytes": b"x" * 2000}
+    (tmp_path / "a").write_bytes(pickle.dumps(tree, protocol))
+    wp.open(tmp_path / "a")  # Imports the reader.
+    tracemalloc.start()
+    checkpoint = wp.open(tmp_path / "a")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10**6
+    assert wp.diff(checkpoint, tree).ok and checkpoint.extras == {"bytes": tree["bytes"]}
 
 
 def test_numpy_1_names_its_helpers_differently(tmp_path):

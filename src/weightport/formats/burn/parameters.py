@@ -34,6 +34,9 @@ _CODES = {type.name: code for code, type in _TYPES.items()}
 def tensor_at(file: File, name: str, offset: int, size: int, shape: Shape, code: Any) -> Tensor:
     """The tensor that `size` bytes hold, under burn's name for a dtype."""
     match code:
+        case str() if code in _TYPES:
+            check_size(shape, _TYPES[code], size, file.name, name)
+            return stored(file, name, offset, shape, _TYPES[code])
         case {"QFloat": _} if size and prod(shape):
             check_shape(shape, file.name, name)
             raw = stored(file, name, offset, (size,), DTYPES["uint8"])
@@ -43,9 +46,6 @@ def tensor_at(file: File, name: str, offset: int, size: int, shape: Shape, code:
             return Elementwise(partial(np.not_equal, 0), [words], DTYPES["bool"])
         case {"Bool": "Native" | "U8"}:
             return tensor_at(file, name, offset, size, shape, "Bool")
-        case str() if code in _TYPES:
-            check_size(shape, _TYPES[code], size, file.name, name)
-            return stored(file, name, offset, shape, _TYPES[code])
     raise FormatError(f"{file.name}: tensor {name!r} has the unknown dtype {code!r:.80}.")
 
 

@@ -23,6 +23,8 @@ from weightport.tensors.extras import Opaque
 from weightport.tensors.strided import check_shape, stored
 from weightport.tensors.tensor import Tensor
 
+# How NetCDF ties variables to dimensions. The values mean nothing outside the file, so they are not read.
+_NETCDF_LINKS = {b"DIMENSION_LIST", b"REFERENCE_LIST", b"_Netcdf4Coordinates", b"_Netcdf4Dimid"}
 _MAX_TEXTS = 10_000  # A dataset of more strings than this is listed, not read.
 
 
@@ -33,6 +35,7 @@ class Contents:
         self._h5py = require("h5py", extra="hdf5", purpose=f"{file.name}, an HDF5 file,")
         self._file, self._checksum = file, checksum
         self._needs_library = False
+        self._elements: dict[bytes, tuple[DType | None, np.dtype, bool]] = {}
         self.datasets: dict[str, Any] = {}
         self.attributes: dict[str, dict[str, str]] = {}
         self.groups: list[str] = []
@@ -103,40 +106,46 @@ class Contents:
     def _read_attributes(self, path: str, node: Any) -> None:
         if not self._h5py.h5a.get_num_attrs(node):
             return
+        keys: list[bytes] = []
+        self._h5py.h5a.iterate(node, keys.append)
         attributes = self._h5py.AttributeManager(self._h5py.HLObject(node))
         texts = self.attributes[path] = {}
-        for key in attributes:
-            # References between objects mean nothing outside the file, and NumPy has no type for some values.
-            with suppress(TypeError):
-                if key not in ("DIMENSION_LIST", "REFERENCE_LIST"):
-                    texts[attribute_text(key)] = attribute_text(attributes[key])
+        for key in keys:
+            with suppress(TypeError):  # NumPy has no type for some values.
+                texts[attribute_text(key)] = "" if key in _NETCDF_LINKS else attribute_text(attributes[key])
 
     def _dataset(self, path: str, node: Any) -> Tensor | Opaque | str | list[Any]:
         h5py, name, shape = self._h5py, path.replace("/", "."), node.shape
+        type, dtype, is_plain = self._element(path, node.get_type())
+        if shape is not None and type is not None:
+            check_shape(shape, self._file.name, name)
+            if is_plain and (size := node.get_storage_size()) and (offset := node.get_offset()) is not None:
+                check_size(shape, type, size, self._file.name, name)
+                big_endian = dtype.byteorder == ">"
+                return stored(self._file, name, offset, shape, type, checksum=self._checksum, big_endian=big_endian)
         settings = node.get_create_plist()
         if settings.get_external_count() or settings.get_layout() == h5py.h5d.VIRTUAL:
             raise self._outside(path, "stored in another file")
-        dtype = node.dtype
-        type = self._type(path, dtype)
         if shape is None or type is None:
             return self._other(node)
-        check_shape(shape, self._file.name, name)
-        # The library converts floats of unusual layouts and integers with spare bits.
-        is_plain = dtype.kind == "V" or node.get_type() == h5py.h5t.py_create(dtype, logical=True)
-        if is_plain and node.get_storage_size() and (offset := node.get_offset()) is not None:
-            check_size(shape, type, node.get_storage_size(), self._file.name, name)
-            big_endian = dtype.byteorder == ">"
-            return stored(self._file, name, offset, shape, type, checksum=self._checksum, big_endian=big_endian)
         self._needs_library = True
         chunk = settings.get_chunk() if settings.get_layout() == h5py.h5d.CHUNKED else None
         return External(partial(self._fetch, path, node), shape, type, chunk=chunk, fallible=True)
 
-    def _type(self, path: str, dtype: np.dtype) -> DType | None:
-        if dtype.kind != "V":
-            return DTYPES.get(dtype.name)
-        # Keras stores the types that HDF5 lacks as opaque bytes; its older files do not say which.
-        type = DTYPES.get(self.attributes.get(path, {}).get("dtype", "bfloat16"))
-        return type if type and not type.is_native and dtype == np.dtype(f"V{type.itemsize}") else None
+    def _element(self, path: str, stored_type: Any) -> tuple[DType | None, np.dtype, bool]:
+        """Our type for a dataset's, NumPy's, and whether the library would read its bytes as they are."""
+        key = stored_type.encode()
+        if key in self._elements:
+            return self._elements[key]
+        dtype = stored_type.dtype
+        if dtype.kind == "V":
+            # Keras stores the types that HDF5 lacks as opaque bytes; its older files do not say which.
+            type = DTYPES.get(self.attributes.get(path, {}).get("dtype", "bfloat16"))
+            return type if type and not type.is_native and dtype == np.dtype(f"V{type.itemsize}") else None, dtype, True
+        type = DTYPES.get(dtype.name)
+        # The library converts floats of unusual layouts and integers with spare bits.
+        is_plain = type is not None and stored_type == self._h5py.h5t.py_create(dtype, logical=True)
+        return self._elements.setdefault(key, (type, dtype, is_plain))
 
     def _other(self, node: Any) -> Any:
         text = self._h5py.check_string_dtype(node.dtype)

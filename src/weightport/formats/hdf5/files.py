@@ -15,7 +15,7 @@ _KERAS_ATTRIBUTES = {"keras_version", "model_config", "layer_names", "layer_name
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 _RENAMED_VARIABLE = "_nc4_non_coord_"  # Before a variable that has a dimension's name but is not its coordinate.
 _NETCDF_MARKS = {"_NCProperties", "_nc3_strict", "_Netcdf4Dimid", "_Netcdf4Coordinates"}
-_BOOKKEEPING = {*_NETCDF_MARKS, "CLASS", "NAME", "dtype"}
+_BOOKKEEPING = {*_NETCDF_MARKS, "CLASS", "NAME", "DIMENSION_LIST", "REFERENCE_LIST", "dtype"}
 
 
 def read(file: File, request: Request) -> Checkpoint:

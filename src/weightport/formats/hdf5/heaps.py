@@ -13,9 +13,8 @@ from weightport.storage.files import File
 
 _SUPERBLOCK, _SIGNATURE = b"\x89HDF", b"GCOL\1"
 _HEAP, _OBJECT = Struct("<8xQ"), Struct("<H6xQ")
-# The top byte of a length of 16 MiB or more, then what may be a heap's address and a string's number in it.
-# A virtual dataset points into a heap too, after its version and class.
-_LONG_REFERENCE = re.compile(rb"[^\0](?<=(....))(?<![\x04\x05]\x03)(?=(.{5})\0\0\0(?!\0\0)..\0\0)", re.DOTALL)
+# The top byte of a length of 64 MiB or more, then what may be a heap's address and a string's number in it.
+_LONG_REFERENCE = re.compile(rb"[\x04-\xff](?<=(....))(?=(.{5})\0\0\0(?!\0\0)..\0\0)", re.DOTALL)
 
 
 class CheckedStream(io.BufferedReader):

@@ -1,8 +1,10 @@
-"""What a pickle describes. Its scalars, lists and tuples stand for themselves; Globals and Nodes, for the rest."""
+"""What a pickle describes. Its scalars, lists and tuples stand for themselves; the classes here, for the rest."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from weightport.storage.files import File
 
 DICT, ORDERED_DICT, SET, PERSISTENT = "builtins.dict", "collections.OrderedDict", "builtins.set", "persistent id"
 
@@ -15,6 +17,18 @@ class Global:
     """A class, function or constant, by its dotted name."""
 
     name: str
+
+
+@dataclass(slots=True)
+class Blob:
+    """Long bytes, which are left in the file: mostly they are an array's."""
+
+    file: File
+    offset: int
+    size: int
+
+    def read(self) -> bytes:
+        return bytes(self.file.read(self.offset, self.size))
 
 
 class Node:
@@ -42,6 +56,8 @@ class Pickled(NamedTuple):
     tensor_count: int
     """Roughly; limits grow with it."""
     where: str
+    end: int
+    """The offset just past the pickle."""
 
 
 def state_dicts(node: Node) -> list[Node]:

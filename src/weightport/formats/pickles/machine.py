@@ -16,7 +16,8 @@ from typing import Any, BinaryIO
 from weightport.core.errors import FormatError, WeightportError
 from weightport.core.limits import MAX_TENSORS, check_limit
 from weightport.formats.binary.cursor import SAMPLE_TENSORS, count_ahead
-from weightport.formats.pickles.graph import DICT, MALFORMED, ORDERED_DICT, PERSISTENT, SET, Global, Node, Pickled
+from weightport.formats.pickles.graph import DICT, MALFORMED, ORDERED_DICT, PERSISTENT, SET, Blob, Global, Node, Pickled
+from weightport.storage.files import File
 
 # A tensor takes about 30 steps and 8 containers, so each one met raises the allowance by more than that.
 _MAX_CONTAINERS, _CONTAINERS_A_TENSOR = 500_000, 20
@@ -24,6 +25,7 @@ _MAX_STEPS, _STEPS_A_TENSOR = 5_000_000, 100
 _MAX_STACK = 1_000_000
 _MAX_MARKS = 10_000
 _MAX_INTEGER_BYTES = 1024  # Python refuses to print one of twice that length.
+_BLOB_BYTES = 1024
 _STEPS_BETWEEN_CHECKS = 10_000
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _TENSOR_KINDS = ("._reconstruct", "._frombuffer", "multiarray.scalar", "._load_from_bytes", "._StorageInfo")
@@ -31,10 +33,12 @@ _TENSOR_KINDS = ("._reconstruct", "._frombuffer", "multiarray.scalar", "._load_f
 _TENSOR_END = re.compile(rb"t(?:(?:r....|\x94)Q|(?<=\x94t)\x94b|(?<=r....t)r....b|(?<=h.t)\x94R)", re.DOTALL)
 
 
-def unpickle(stream: BinaryIO, size: int, where: str) -> Pickled:
-    """Read the pickle at the position of `stream`, which has `size` bytes in all, and leave the stream just past it."""
+def unpickle(file: File, start: int = 0) -> Pickled:
+    """Read the pickle that begins at `start`."""
+    stream, size, where = file.stream(), file.size, file.name
+    stream.seek(start)
     try:
-        return _Machine(stream, size, where).run()
+        return _Machine(file, stream).run()
     except WeightportError:
         raise
     except (EOFError, struct.error, *MALFORMED) as error:
@@ -50,8 +54,9 @@ class _Stop(Exception):
 
 
 class _Machine:
-    def __init__(self, stream: BinaryIO, size: int, where: str) -> None:
-        self._stream, self._read, self._size, self._where = stream, stream.read, size, where
+    def __init__(self, file: File, stream: BinaryIO) -> None:
+        self._file, self._size, self._where = file, file.size, file.name
+        self._stream, self._read = stream, stream.read
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: list[Any] = []
@@ -70,7 +75,7 @@ class _Machine:
                 steps += _STEPS_BETWEEN_CHECKS
                 self._check_limits(steps)
         except _Stop:
-            return Pickled(self._stack.pop(), self._persistent, self._tensors, self._where)
+            return Pickled(self._stack.pop(), self._persistent, self._tensors, self._where, self._stream.tell())
 
     def _check_limits(self, steps: int) -> None:
         tensors, where = self._tensors, self._where
@@ -107,9 +112,9 @@ class _Machine:
             pickle.BINSTRING: lambda: push(_python_2_string(sized(4))),
             pickle.STRING: lambda: push(_python_2_string(codecs.escape_decode(line()[1:-1])[0])),
             pickle.SHORT_BINBYTES: lambda: push(sized(1)),
-            pickle.BINBYTES: lambda: push(sized(4)),
-            pickle.BINBYTES8: lambda: push(sized(8)),
-            pickle.BYTEARRAY8: lambda: push(sized(8)),
+            pickle.BINBYTES: lambda: push(self._bytes(4)),
+            pickle.BINBYTES8: lambda: push(self._bytes(8)),
+            pickle.BYTEARRAY8: lambda: push(self._bytes(8)),
             pickle.GLOBAL: lambda: self._make(_global(line().decode(), line().decode())),
             pickle.STACK_GLOBAL: lambda: self._make(_global(*self._take(2))),
         }
@@ -164,6 +169,16 @@ class _Machine:
         if length > 0xFF and length > self._size - self._stream.tell():
             raise EOFError
         return self._read(length)
+
+    def _bytes(self, width: int) -> bytes | Blob:
+        length = int.from_bytes(self._read(width), "little")
+        if length < _BLOB_BYTES:
+            return self._read(length)
+        start = self._stream.tell()
+        if length > self._size - start:
+            raise EOFError
+        self._stream.seek(start + length)
+        return Blob(self._file, start, length)
 
     def _line(self) -> bytes:
         line = self._stream.readline()

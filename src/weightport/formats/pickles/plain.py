@@ -1,4 +1,4 @@
-"""A bare pickle of NumPy, JAX or torch arrays, as Haiku and Detectron users save them. It is read whole."""
+"""A bare pickle of NumPy, JAX or torch arrays, as Haiku and Detectron users save them."""
 
 from weightport.core.dtypes import DType
 from weightport.core.errors import FormatError
@@ -8,7 +8,7 @@ from weightport.formats.pytorch.legacy import read_pickles
 from weightport.formats.pytorch.objects import TorchUnfolder
 from weightport.formats.pytorch.storages import Storage, parse_reference
 from weightport.formats.request import Request
-from weightport.storage.files import File, MemoryFile
+from weightport.storage.files import File, Window
 from weightport.tensors.checkpoint import Checkpoint
 
 
@@ -20,9 +20,8 @@ def read(file: File, request: Request) -> Checkpoint:
 
 
 def read_pickle(file: File) -> Checkpoint:
-    stream = file.stream()
-    pickled = unpickle(stream, file.size, file.name)
-    if stream.tell() < file.size:
+    pickled = unpickle(file)
+    if pickled.end < file.size:
         raise FormatError(f"{file.name} is damaged, or is no checkpoint: more follows its first pickle.")
     return _PlainUnfolder(pickled, _no_storages).checkpoint(format="pickle")
 
@@ -35,6 +34,7 @@ class _PlainUnfolder(TorchUnfolder):
     """Outside `torch.save`, a storage pickles itself as the bytes of a whole legacy file."""
 
     def storage(self, node: Node, name: str) -> tuple[Storage, DType]:
-        content, storages = read_pickles(MemoryFile(self.unfold(node.args[0], name), self.where))
+        data = self.place_of(node.args[0], name)
+        content, storages = read_pickles(Window(data.file, data.offset, data.size, self.where))
         reference = parse_reference(content.root, self.where)
         return storages[reference.key], reference.type

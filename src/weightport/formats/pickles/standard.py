@@ -1,5 +1,6 @@
 """Readers for the objects of Python and NumPy that hold plain data."""
 
+from functools import lru_cache
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -10,7 +11,6 @@ from weightport.core.limits import MAX_RANK
 from weightport.formats.npy.records import Description
 from weightport.formats.pickles.graph import DICT, ORDERED_DICT, SET, Global, Node, members
 from weightport.formats.pickles.trees import Reader, Unfolder, is_key
-from weightport.storage.files import MemoryFile
 from weightport.tensors.extras import Opaque
 from weightport.tensors.strided import Stored
 
@@ -49,6 +49,9 @@ def _path(unfolder: Unfolder, node: Node, name: str) -> str:
     return str(flavour(*unfolder.unfold(node.args, name)))
 
 
+_description = lru_cache(1024)(Description)
+
+
 def _describe(dtype: Node, shape: Any, fortran_order: bool) -> Description:
     if type(shape) is not tuple or not all(type(size) is int for size in shape[: MAX_RANK + 1]):
         raise TypeError("expected a shape")
@@ -60,7 +63,7 @@ def _describe(dtype: Node, shape: Any, fortran_order: bool) -> Description:
     if type(code) is not str or len(code) > 10:
         raise TypeError("expected a dtype")
     is_structured = dtype.state[3] is not None
-    return Description(shape, "" if is_structured else code, order == ">", fortran_order)
+    return _description(shape[: MAX_RANK + 1], "" if is_structured else code, order == ">", fortran_order)
 
 
 def _array(unfolder: Unfolder, description: Description, content: Any, name: str) -> Any:
@@ -70,15 +73,13 @@ def _array(unfolder: Unfolder, description: Description, content: Any, name: str
         return unfolder.unfold(content if description.shape else content[0], name)
     if description.type is None and not description.is_text:
         return Opaque("numpy.ndarray")
-    data = unfolder.unfold(content, name)
-    if type(data) is str:  # Bytes from Python 2 that happened to be valid text.
-        data = data.encode()
-    if type(data) is not bytes or len(data) != description.nbytes:
+    data = unfolder.place_of(content, name)
+    if data.size != description.nbytes:
         raise FormatError(f"{where} is damaged: the array {name!r} does not have the bytes that its shape needs.")
     if description.type is None:
         unfolder.text_budget.spend(description)
-        return description.text(data, where, name)
-    return description.tensor(MemoryFile(data, where), 0)
+        return description.text(data.read(), where, name)
+    return description.tensor(data.file, data.offset)
 
 
 def _reconstructed_array(unfolder: Unfolder, node: Node, name: str) -> Any:
@@ -103,7 +104,7 @@ def _scalar(unfolder: Unfolder, node: Node, name: str) -> Any:
     if not isinstance(value, Stored):
         return value
     # Far quicker than reading it as a tensor, which matters for a long history of losses.
-    number = np.frombuffer(value.file.read(0, value.nbytes), value.dtype)
+    number = np.frombuffer(value.file.read(value.offset, value.nbytes), value.dtype)
     return (number.byteswap() if value.big_endian else number).item()
 
 

@@ -7,7 +7,8 @@ from weightport.core import trees
 from weightport.core.errors import FormatError, WeightportError
 from weightport.core.limits import MAX_DEPTH, MAX_HEADER_BYTES, check_limit
 from weightport.formats.npy.records import TextBudget
-from weightport.formats.pickles.graph import MALFORMED, Global, Node, Pickled, state_dicts
+from weightport.formats.pickles.graph import MALFORMED, Blob, Global, Node, Pickled, state_dicts
+from weightport.storage.files import MemoryFile
 from weightport.tensors.checkpoint import Checkpoint
 from weightport.tensors.extras import Opaque
 from weightport.tensors.tensor import Tensor
@@ -61,8 +62,8 @@ class Unfolder:
         if identity in self._ancestors:
             return Opaque("reference to a parent")
         self._admit(value, name)
-        if kind in (str, bytes):
-            return value
+        if kind in (str, bytes, Blob):
+            return value.read() if kind is Blob else value
         before = self._tensors_met
         result = self._tensors.get(identity) or self._unfold_container(value, name)
         if isinstance(result, Tensor):
@@ -137,6 +138,18 @@ class Unfolder:
             return f"{key.kind.rpartition('.')[2]}({self.unfold(key.args[0], name)})"
         return f"#{position}"
 
+    def place_of(self, content: Any, name: str) -> Blob:
+        """Where the bytes are that a value in the graph stands for, without reading long ones."""
+        if type(content) is Blob:
+            self.count_use(content)
+            return content
+        data = self.unfold(content, name)
+        if type(data) is str:  # Bytes from Python 2 that happened to be valid text.
+            data = data.encode()
+        if type(data) is not bytes:
+            raise TypeError("expected bytes")
+        return Blob(MemoryFile(data, self.where), 0, len(data))
+
     def fields(self, mapping: Any) -> dict[str, Any]:
         """The entries with text keys of a dict in the graph, not unfolded; nothing for any other value."""
         if type(mapping) is not Node:
@@ -166,6 +179,8 @@ class Unfolder:
             return
         if type(value) is Node:
             self._repeated += _CONTAINER_COST + len(value.items) + len(value.entries)
+        elif type(value) is Blob:
+            self._repeated += value.size // _SHORT
         elif value:
             self._repeated += len(value) // _SHORT if type(value) in (str, bytes) else _CONTAINER_COST + len(value)
         check_limit(self._repeated, self._max_repeated, "repeated values in a pickle", self.where)

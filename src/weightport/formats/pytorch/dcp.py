@@ -112,7 +112,7 @@ def _read_indexes(folder: Location) -> _Index:
 def _read_index(location: Location) -> _Index:
     file = location.open()
     try:
-        return msgspec.convert(Unfolder(unpickle(file.stream(), file.size, file.name), _READERS).tree(), _Index)
+        return msgspec.convert(Unfolder(unpickle(file), _READERS).tree(), _Index)
     except msgspec.ValidationError as error:
         raise FormatError(f"{file.name} is damaged, or is no torch distributed index: {error}.") from error
     finally:

@@ -1,7 +1,6 @@
 """What `torch.save` wrote before version 1.6: five pickles in a row, then each storage after its length."""
 
 import pickle
-from typing import BinaryIO
 
 from weightport.core.errors import FormatError, WeightportError
 from weightport.formats.pickles.graph import MALFORMED, Node, Pickled
@@ -41,24 +40,25 @@ def read(file: File, request: Request) -> Checkpoint:
 
 def read_pickles(file: File) -> tuple[Pickled, dict[str, Storage]]:
     """The saved object, and its storages by key."""
-    stream = file.stream()
-    # The third describes the machine, but storages are little-endian on every one.
-    _, version, _, content, keys = (unpickle(stream, file.size, file.name) for _ in range(5))
+    version = unpickle(file, unpickle(file).end)
+    machine = unpickle(file, version.end)  # Of no use: storages are little-endian on every one.
+    content = unpickle(file, machine.end)
+    keys = unpickle(file, content.end)
     if version.root != _VERSION:
         raise FormatError(f"{file.name} is damaged: it has an unknown version of torch's legacy format.")
     try:
-        return content, _find_storages(file, stream, keys.root, content.persistent)
+        return content, _find_storages(file, keys.end, keys.root, content.persistent)
     except WeightportError:
         raise
     except MALFORMED as error:
         raise FormatError(f"{file.name} is damaged: its list of storages is malformed. Get a fresh copy.") from error
 
 
-def _find_storages(file: File, stream: BinaryIO, keys: list[str], nodes: list[Node]) -> dict[str, Storage]:
+def _find_storages(file: File, end: int, keys: list[str], nodes: list[Node]) -> dict[str, Storage]:
     references = {reference.key: reference for reference in (parse_reference(node, file.name) for node in nodes)}
     if not all(type(key) is str for key in keys):
         raise TypeError("expected keys")
-    storages, end = {}, stream.tell()
+    storages, stream = {}, file.stream()
     for key in keys:
         reference, start = references[key], end + _LENGTH_BYTES
         storages[key] = Storage(file, start, reference.length * reference.type.itemsize)

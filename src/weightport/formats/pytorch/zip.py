@@ -1,6 +1,5 @@
 """What `torch.save` and `torch.jit.save` write: a zip file with a pickle, and a member for each storage."""
 
-import io
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,7 +15,7 @@ from weightport.formats.request import Request
 from weightport.formats.zip.archive import Archive
 from weightport.formats.zip.directory import read_directory
 from weightport.formats.zip.metadata import read_metadata
-from weightport.storage.files import File
+from weightport.storage.files import File, MemoryFile
 from weightport.tensors.checkpoint import Checkpoint
 
 _PICKLE = "data.pkl"
@@ -57,8 +56,7 @@ def _read_pickle(archive: Archive, top: str, stem: str, scripted: Scripted) -> C
             found[key] = Storage(*archive.locate(member), member.size, archive.checksum(member, name), big_endian)
         return found[key]
 
-    data = archive.read(archive.member(f"{top}{stem}.pkl"))
-    pickled = unpickle(io.BytesIO(data), len(data), where)
+    pickled = unpickle(MemoryFile(archive.read(archive.member(f"{top}{stem}.pkl")), where))
     checkpoint = TorchUnfolder(pickled, storage, scripted).checkpoint(format="torch-zip")
     refuse_quantized(pickled.persistent, where)
     return checkpoint
