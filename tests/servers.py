@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 class Handler(SimpleHTTPRequestHandler):
-    """Serves a folder with ranges and PUT; the server's attributes make it misbehave."""
+    """Serves a folder with ranges, PUT and DELETE; the server's attributes make it misbehave."""
 
     protocol_version = "HTTP/1.1"
 
@@ -20,8 +20,14 @@ class Handler(SimpleHTTPRequestHandler):
 
     def do_GET(self):
         server, path = self.server, Path(self.translate_path(self.path))
+        if self.was_redirected():
+            return None
         if server.refusal:
             return self.send_error(server.refusal)
+        if path.is_dir() and server.listing == "refused":
+            return self.send_error(403)
+        if path.is_dir() and server.listing == "page":
+            return self.copyfile(self.list_directory(path), self.wfile)
         if not path.is_file():
             return self.send_error(404)
         size = path.stat().st_size
@@ -43,9 +49,26 @@ class Handler(SimpleHTTPRequestHandler):
         return None
 
     def do_PUT(self):
-        Path(self.translate_path(self.path)).write_bytes(self.rfile.read(int(self.headers["Content-Length"])))
-        self.send_response(201)
-        self.send_header("Content-Length", "0")
+        body, path = self.rfile.read(int(self.headers["Content-Length"])), Path(self.translate_path(self.path))
+        if not self.was_redirected():
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(body)
+            self.answer(201)
+
+    def do_DELETE(self):
+        Path(self.translate_path(self.path)).unlink()
+        self.answer(204)
+
+    def was_redirected(self):
+        self.server.heard += f"{self.path}\n{self.headers}"
+        if redirect := self.server.redirect(self.command, self.path):
+            self.answer(redirect[0], Location=redirect[1])
+        return bool(redirect)
+
+    def answer(self, status, **headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": "0", **headers}.items():
+            self.send_header(name, value)
         self.end_headers()
 
 
@@ -53,6 +76,7 @@ class Handler(SimpleHTTPRequestHandler):
 def web_server(folder):
     server = ThreadingHTTPServer(("127.0.0.1", 0), lambda *args: Handler(*args, directory=folder))
     vars(server).update(ranges=True, refusal=None, drops=0, sent=0, requests=0, host=f"127.0.0.1:{server.server_port}")
+    vars(server).update(listing=None, redirect=lambda method, path: None, heard="")
     server.handle_error = lambda *_: None
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:

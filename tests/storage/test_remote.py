@@ -1,6 +1,10 @@
 import os
+import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
+import aiohttp
+import fsspec
 import numpy as np
 import pytest
 import s3fs
@@ -41,10 +45,13 @@ def test_columns_do_not_take_a_request_a_row(web):
     assert web.requests < 40
 
 
-def test_shards_and_config_in_a_folder_that_the_server_does_not_list(web, tmp_path):
+@pytest.mark.parametrize("query", ["", "?signature=a/b"])
+@pytest.mark.parametrize("listing", [None, "refused", "page"])
+def test_shards_and_config_in_a_folder_whether_or_not_the_server_lists_it(web, tmp_path, listing, query):
+    web.listing = listing
     wp.save(ARRAYS, tmp_path / "model", max_shard_size=1000)
     (tmp_path / "model" / "config.json").write_text('{"heads": 2}')
-    checkpoint = wp.open(f"http://{web.host}/model/")
+    checkpoint = wp.open(f"http://{web.host}/model/{query}")
     assert wp.diff(checkpoint, ARRAYS).ok
     assert checkpoint.config() == {"heads": 2}
 
@@ -74,6 +81,67 @@ def test_no_credential_reaches_an_output(web, command, tmp_path):
     said = command("convert", url % "w", url % "copy").output + command("inspect", "--json", url % "copy").output
     assert wp.diff(tmp_path / "copy.safetensors", ARRAYS).ok
     assert b"hunter2" not in said.encode() + (tmp_path / "copy.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("s3://key:se/cr+et@bucket/a@b", "s3://bucket/a@b"),
+        ("https://me:p#s?s@w@host:8080/a?key=x@y", "https://host:8080/a"),
+        ("https://token@host/a#key", "https://host/a"),
+        ("https://host?key=x@y", "https://host"),
+        ("https://host:8080/a@b", "https://host:8080/a@b"),
+        ("zip://a::https://me:pass@host/b.zip", "zip://a::https://host/b.zip"),
+    ],
+)
+def test_an_address_is_shown_without_its_secrets(url, shown):
+    assert stores.without_secrets(url) == shown
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("way", ["address", "bearer", "header", "session header", "session auth"])
+def test_a_credential_follows_a_redirect_only_on_its_own_server(web, tmp_path, way):
+    auth = aiohttp.BasicAuth("user", "hunter2")
+    options = {
+        "bearer": {"headers": {"Authorization": "Bearer hunter2"}},
+        "header": {"headers": {"PRIVATE-TOKEN": "hunter2"}},
+        "session header": {"client_kwargs": {"headers": {"X-Api-Key": "hunter2"}}},
+        "session auth": {"client_kwargs": {"auth": auth}},
+    }
+    with web_server(tmp_path) as other:
+        targets = {"/first": "/second", "/second": f"http://{other.host}/w.safetensors"}
+        web.redirect = lambda _, path: (302, targets[path])
+        url = f"http://{'user:hunter2@' * (way == 'address')}{web.host}/first"
+        assert wp.diff(url, ARRAYS, storage_options=options.get(way)).ok
+    own, others = (heard.replace(auth.encode(), "hunter2").count("hunter2") for heard in (web.heard, other.heard))
+    assert (own, others) == (web.heard.count("Host:"), 0)
+
+
+def test_a_signed_address_reaches_the_server_letter_for_letter(web):
+    query = "?name=UTF-8%27%27a%2Fb%3A&signature=%7E"
+    web.redirect = lambda _, path: path.startswith("/first") and (302, f"/w.safetensors{query}")
+    wp.open(f"http://{web.host}/first{query}")
+    assert {line.partition("?")[2] for line in web.heard.splitlines() if line.startswith("/")} == {query[1:]}
+
+
+def test_an_address_with_an_unescaped_password_is_refused_without_it(web):
+    with pytest.raises(wp.StorageError, match="no valid address") as caught:
+        wp.open(f"http://user:hunter/hunter@{web.host}/w.safetensors")
+    assert "hunter" not in str(caught.value)
+
+
+def test_shards_are_written_and_replaced_on_a_web_server(web, tmp_path):
+    for arrays in (ARRAYS, OTHERS):
+        wp.save(arrays, f"http://{web.host}/out/", max_shard_size=1000)
+    assert wp.diff(tmp_path / "out", OTHERS).ok
+    assert len(os.listdir(tmp_path / "out")) == 3
+
+
+def test_an_upload_that_is_sent_to_a_login_page_is_no_success(web, tmp_path):
+    (tmp_path / "login").write_text("Who are you?")
+    web.redirect = lambda method, _: method == "PUT" and (303, "/login")
+    with pytest.raises(wp.StorageError, match="redirects"):
+        wp.save({"a": np.ones(1)}, f"http://{web.host}/a.safetensors")
 
 
 def test_a_file_that_is_replaced_while_it_is_open(web, tmp_path):
@@ -119,19 +187,61 @@ def test_a_failed_upload_leaves_the_old_output_and_nothing_else(s3, tmp_path):
     assert wp.diff(folder, small, storage_options=s3).ok
 
 
-def test_of_two_writers_on_a_store_the_overtaken_one_stops(monkeypatch, tmp_path):
+def version(number):
+    return {name: np.full(4, number) for name in "abc"}
+
+
+@pytest.mark.parametrize("held", ["-00001-of", "-00003-of", "index.json"])
+@pytest.mark.parametrize("lands_before", ["-00001-of", "-00002-of", "index.json"])
+def test_an_overtaken_writers_last_upload_never_spoils_the_output(monkeypatch, tmp_path, held, lands_before):
     folder, upload = f"memory://{tmp_path.name}", RemoteLocation.upload
+    in_flight, may_land = threading.Event(), threading.Event()
 
-    def overtaken(location, source):
+    def slow_upload(location, source):
+        if threading.current_thread() is not threading.main_thread():
+            if held in location.name:
+                in_flight.set()
+                may_land.wait(30)
+        elif lands_before in location.name:
+            may_land.set()
+            assert "Another writer" in str(overtaken.exception())
+            assert wp.diff(folder, version(1 if held == "index.json" else 0)).ok
         upload(location, source)
-        if "00001-of" in location.name:
-            monkeypatch.undo()
-            wp.save(OTHERS, folder, max_shard_size=1000)
 
-    monkeypatch.setattr(RemoteLocation, "upload", overtaken)
-    with pytest.raises(wp.StorageError, match="Another writer"):
-        wp.save(ARRAYS, folder, max_shard_size=1000)
-    assert wp.diff(folder, OTHERS).ok
+    wp.save(version(0), folder, max_shard_size=40)
+    monkeypatch.setattr(RemoteLocation, "upload", slow_upload)
+    with ThreadPoolExecutor() as pool:
+        overtaken = pool.submit(wp.save, version(1), folder, max_shard_size=40)
+        in_flight.wait(30)
+        wp.save(version(2), folder, max_shard_size=40)
+    assert wp.diff(folder, version(2)).ok
+    assert len(fsspec.filesystem("memory").ls(folder)) == 4
+
+
+def test_a_store_that_shows_partial_uploads_gets_files_by_renaming(tmp_path):
+    options = {"path": str(tmp_path), "target_protocol": "file"}
+    for number in (1, 2):
+        wp.save(version(number), "dir://é [a]", max_shard_size=40, storage_options=options)
+    assert wp.diff("dir://é [a]", version(2), storage_options=options).ok
+    assert len(os.listdir(tmp_path / "é [a]")) == 4
+
+
+@pytest.mark.parametrize("options", [{"storage_options": "anon"}, {"revision": 2}, {"cache_dir": 1}, {"token": b"a"}])
+def test_wrongly_typed_options_are_refused(options):
+    with pytest.raises(wp.WeightportError, match=f"`{next(iter(options))}` must be"):
+        wp.open("hf://org/name", offline=True, **options)
+
+
+@pytest.mark.parametrize("address", [None, 1, b"a"])
+def test_an_address_is_text_or_a_path(address):
+    with pytest.raises(wp.WeightportError, match="must be text or a Path"):
+        wp.CheckpointManager(address)
+
+
+def test_a_token_in_a_hub_address_is_not_repeated():
+    with pytest.raises(wp.NotFoundError, match="names no repository") as caught:
+        wp.open("hf://user:hunter2@org/name", offline=True)
+    assert "hunter2" not in str(caught.value)
 
 
 def test_an_unknown_scheme():

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
+from weightport.core.arguments import require_type
 from weightport.core.errors import NotFoundError
 from weightport.storage.locations import LocalLocation, Location, local_path
 
@@ -24,7 +25,21 @@ class StoreOptions(TypedDict, total=False):
     force_download: bool
 
 
+_OPTION_TYPES: dict[str, tuple[Any, str]] = {
+    "storage_options": (Mapping, "a dict of options for fsspec"),
+    "revision": (str, "the name of a branch, a tag or a commit"),
+    "cache_dir": (str | os.PathLike, "a path"),
+    "token": (str | bool, "text, or False for none"),
+}
+
+
 def locate(address: Address, options: StoreOptions | None = None) -> Location:
+    require_type(
+        os.fspath(address) if isinstance(address, os.PathLike) else address, str, "A path or URL", "text or a Path"
+    )
+    given: Mapping[str, Any] = options or {}
+    for name, (types, expected) in _OPTION_TYPES.items():
+        require_type(given.get(name), types | None, f"`{name}`", expected)
     if address == "":  # As an unset variable gives. pathlib would take it for the working folder.
         raise NotFoundError('The path is empty. For the working folder, write ".".')
     # pathlib turns `s3://a/b` into `s3:/a/b`.
@@ -33,7 +48,7 @@ def locate(address: Address, options: StoreOptions | None = None) -> Location:
     if match is None:
         return LocalLocation(local_path(address))
     scheme, rest = match[1].lower(), match[2]
-    hub_options: dict[str, Any] = dict(options or {})
+    hub_options: dict[str, Any] = dict(given)
     storage_options = hub_options.pop("storage_options", None) or {}
     if scheme == "file":
         return LocalLocation(local_path(rest))
@@ -41,21 +56,23 @@ def locate(address: Address, options: StoreOptions | None = None) -> Location:
 
 
 def _on_store(url: str, options: Mapping[str, Any]) -> Location:
-    from weightport.storage import stores
-    from weightport.storage.remote import RemoteLocation, WebLocation
+    if url.startswith(("http://", "https://")):
+        from weightport.storage.web import WebLocation
 
-    kind = WebLocation if stores.is_web(url) else RemoteLocation
-    return kind(*stores.connect(url, options), stores.without_secrets(url))
+        return WebLocation.connect(url, options)
+    from weightport.storage.remote import RemoteLocation
+
+    return RemoteLocation.connect(url, options)
 
 
 def _on_hub(rest: str, options: Mapping[str, Any]) -> Location:
     from weightport.storage.hub import HubLocation, Repository
 
-    match = re.fullmatch(r"([^/@]+(?:/[^/@]+)?)(?:@([^/]+))?/?(.*?)/*", rest)
-    if match is None:
-        raise NotFoundError(f"hf://{rest} names no repository. Write hf://org/name or hf://org/name/file.")
+    match = re.fullmatch(r"([\w.-]+(?:/[\w.-]+)?)(?:@(refs/pr/\d+|[^/]+))?(?:/+(.*?))?/*", rest)
+    if match is None:  # It is not quoted, since it may hold a token.
+        raise NotFoundError("This hf:// address names no repository. Write hf://org/name or hf://org/name/file.")
     repository = Repository(match[1], **options)
     repository.revision = repository.revision or match[2]
     if repository.cache_dir is not None:
         repository.cache_dir = local_path(repository.cache_dir)
-    return HubLocation(repository, match[3])
+    return HubLocation(repository, match[3] or "")

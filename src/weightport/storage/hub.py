@@ -2,6 +2,7 @@
 
 import contextlib
 import posixpath
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -62,8 +63,9 @@ class Repository:
 
         if not self.stream or self.offline:
             return LocalFile(self.download(path), name)
-        with self._explained():
-            self.revision = hub.model_info(self.id, revision=self.revision, token=self.token).sha
+        if not re.fullmatch("[0-9a-f]{40}", self.revision or ""):
+            with self._explained():
+                self.revision = hub.model_info(self.id, revision=self.revision, token=self.token).sha
         return _Streamed(hub.HfFileSystem(token=self.token), f"{self.id}@{self.revision}/{path}", name).open()
 
     def download(self, path: str) -> Path:

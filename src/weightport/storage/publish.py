@@ -1,14 +1,16 @@
 """The one atomic publisher: write beside the target, sync, rename, sync the folder."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from weightport.core.errors import StorageError
 from weightport.storage import system
+from weightport.storage.checksums import xxh3
 from weightport.storage.files import explained
 from weightport.storage.output import write_small_file
 
@@ -26,6 +28,10 @@ class Draft:
     def finished(self) -> set[str]:
         """The names that `receive` has completed, in this run or in an interrupted one with the same key."""
         return {path.name for path in self.folder.iterdir() if not path.name.startswith(".")}
+
+    def reserved(self) -> Collection[str]:
+        """The names that another writer may still write to. Here the lock keeps all others out."""
+        return ()
 
     def has(self, name: str) -> bool:
         return (self.folder / name).exists()
@@ -109,9 +115,12 @@ def drafting(target: Path, key: str | None = None) -> Iterator[Draft]:
     With a `key` that stands for the content, an interrupted draft keeps its finished files for a run with that key.
     """
     with explained("write", target):
+        if target.exists() and not (target.is_file() or target.is_dir()):
+            raise StorageError(f"Cannot write {target}: it is a device or a pipe, and would be replaced. Name a file.")
         make_folders(target.parent)
-        draft = Draft(target.absolute().with_name(f".{target.name}{DRAFT_SUFFIX}"), key)
-        with locked(target.with_name(f".{target.name}.lock{DRAFT_SUFFIX}")):
+        hidden = _hidden_name(target.name)
+        draft = Draft(target.absolute().with_name(f"{hidden}{DRAFT_SUFFIX}"), key)
+        with locked(target.with_name(f"{hidden}.lock{DRAFT_SUFFIX}")):
             draft.clear(keep_finished=True)
             draft.folder.mkdir(exist_ok=True)
             if key is not None:
@@ -124,6 +133,12 @@ def drafting(target: Path, key: str | None = None) -> Iterator[Draft]:
                     draft.clear(keep_finished=can_resume_after(error))
                 raise
             draft.clear()
+
+
+def _hidden_name(name: str) -> str:
+    """A name that stands for `name`, and leaves room for a suffix within the usual 255 bytes."""
+    spelt = os.fsencode(name)
+    return f".{name}" if len(spelt) <= 200 else f".{xxh3(memoryview(spelt)):016x}"
 
 
 def can_resume_after(error: BaseException) -> bool:
@@ -141,6 +156,8 @@ def publish_bytes(target: Path, data: bytes) -> None:
 def make_folders(folder: Path) -> None:
     """Create a folder and its parents, durably."""
     if not folder.is_dir():
+        if folder.is_file():
+            raise NotADirectoryError(errno.ENOTDIR, f"{folder} is a file, not a folder")
         make_folders(folder.parent)
         folder.mkdir(exist_ok=True)
         system.sync_folder(folder.parent)

@@ -1,19 +1,20 @@
-"""Files and folders on web servers and object stores, read by ranges."""
+"""Files and folders on the stores that fsspec knows, read by ranges."""
 
+import contextlib
+import os
 import posixpath
-import re
 import shutil
 import tempfile
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote
 
-from weightport.core.errors import NotFoundError, StorageError
+from weightport.core.errors import NotFoundError, StorageError, WeightportError
 from weightport.storage import stores
-from weightport.storage.files import File, LocalFile
+from weightport.storage.files import File
 from weightport.storage.locations import Location
 from weightport.storage.pages import PageCache
 
@@ -22,13 +23,6 @@ _REQUEST_BYTES = 8 << 20
 _VERSION_KEYS = ("size", "ETag", "etag", "generation", "LastModified", "Last-Modified", "mtime", "created")
 # Stores on which an upload appears only once it is complete.
 _WHOLE_UPLOADS = {"s3", "gs", "abfs", "az", "oss", "oci", "memory"}
-# A web server need not list its folders.
-_USUAL_NAMES = (
-    "model.safetensors.index.json",
-    "pytorch_model.bin.index.json",
-    "model.safetensors",
-    "pytorch_model.bin",
-)
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,6 +30,11 @@ class RemoteLocation(Location):
     system: Any
     path: str
     label: str
+    """The address without its credentials."""
+
+    @classmethod
+    def connect(cls, url: str, options: Mapping[str, Any]) -> "RemoteLocation":
+        return cls(*stores.connect(url, options), stores.without_secrets(url))
 
     def __str__(self) -> str:
         return self.label
@@ -67,11 +66,14 @@ class RemoteLocation(Location):
         return self.info().get("type") == "directory"
 
     def names(self) -> list[str]:
+        paths = {path.rstrip("/") for path in self._listing()} - {self.path.rstrip("/")}
+        return sorted(map(posixpath.basename, paths))
+
+    def _listing(self) -> list[str]:
         try:
-            paths = stores.attempt("list", self.label, lambda: self.system.ls(self.path, detail=False))
+            return stores.attempt("list", self.label, lambda: self.system.ls(self.path, detail=False))
         except NotFoundError:
             return []
-        return sorted({replace(self, path=path).name for path in paths if path.rstrip("/") != self.path.rstrip("/")})
 
     def open(self) -> File:
         if not (info := self.info()):
@@ -110,99 +112,35 @@ class RemoteLocation(Location):
         if _WHOLE_UPLOADS.intersection([protocols] if isinstance(protocols, str) else protocols):
             stores.attempt("write", self.label, lambda: self.system.put_file(str(source), self.path))
             return
-        draft = self.parent.child(f".{self.name}.upload").path
-        stores.attempt("write", self.label, lambda: self.system.makedirs(self.parent.path, exist_ok=True))
-        stores.attempt("write", self.label, lambda: self.system.put_file(str(source), draft))
-        stores.attempt("write", self.label, lambda: self.system.mv(draft, self.path))
+        draft = self.parent.child(f".upload-{os.urandom(8).hex()}")
+        try:
+            stores.attempt("write", self.label, lambda: self.system.makedirs(self.parent.path, exist_ok=True))
+            stores.attempt("write", self.label, lambda: self.system.put_file(str(source), draft.path))
+            stores.attempt("write", self.label, lambda: self.system.mv(draft.path, self.path))
+        except BaseException:
+            with contextlib.suppress(WeightportError):
+                draft.delete()
+            raise
 
     def delete(self) -> None:
         if self.is_file():
             stores.attempt("delete", self.label, lambda: self.system.rm_file(self.path))
 
 
-class WebLocation(RemoteLocation):
-    """An http(s) URL. Its query, which may be a signature, goes along to the files beside it."""
-
-    @property
-    def _parts(self) -> tuple[str, str]:
-        match = re.fullmatch(r"([^?#]*)(.*)", self.path, re.DOTALL)
-        return (match[1], match[2]) if match else (self.path, "")
-
-    @property
-    def name(self) -> str:
-        return unquote(posixpath.basename(self._parts[0].rstrip("/")))
-
-    @property
-    def parent(self) -> "RemoteLocation":
-        url, query = self._parts
-        folder = re.sub(r"(://[^/]*(?:/.*)?)/[^/]+/*$", r"\1/", url)
-        return replace(self, path=folder + query, label=stores.without_secrets(folder))
-
-    def child(self, relative: str) -> "RemoteLocation":
-        url, query = self._parts
-        return replace(
-            self, path=posixpath.join(url, quote(relative)) + query, label=posixpath.join(self.label, relative)
-        )
-
-    def is_file(self) -> bool:
-        return not self._parts[0].endswith("/") and bool(info := self.info()) and not _names_folder(info)
-
-    def is_folder(self) -> bool:
-        return self._parts[0].endswith("/") or _names_folder(self.info())
-
-    def names(self) -> list[str]:
-        return super().names() or [name for name in _USUAL_NAMES if (self / name).is_file()]
-
-    def _open(self, info: dict[str, Any]) -> File:
-        size = info["size"]
-        if size and stores.attempt("read", self.label, lambda: self._serves_ranges(size)):
-            return RemoteFile(self, info)
-        return _Downloaded(self)
-
-    def _serves_ranges(self, size: int) -> bool:
-        try:
-            return len(self.fetch(1, 2, size)) == 1
-        except ValueError:
-            return False
-
-    def fetch(self, start: int, stop: int, size: int) -> bytes:
-        # Not cat_file, which takes the whole body of a server that ignores the range for that range.
-        with self.system.open(self.path, size=size, cache_type="none") as file:
-            file.seek(start)
-            return file.read(stop - start)
-
-    def upload(self, source: Path) -> None:
-        headers = {**self.system.kwargs.get("headers", {}), "Content-Length": str(source.stat().st_size)}
-        stores.attempt(
-            "write", self.label, lambda: self.system.put_file(str(source), self.path, method="put", headers=headers)
-        )
-
-
-def _names_folder(info: dict[str, Any]) -> bool:
-    """Whether the server redirected to a path that ends with a slash."""
-    return stores.without_secrets(info.get("url", "")).endswith("/")
-
-
-class _Downloaded(LocalFile):
-    """The whole of a file whose server gives no ranges."""
-
-    def __init__(self, location: RemoteLocation) -> None:
-        self._owner = location  # The copy goes when that does.
-        super().__init__(location.local_path(), location.label)
-
-
 class RemoteFile(File):
     """Long reads go to the store. Short ones, such as the rows of a transposed block, go through a cache."""
+
+    is_remote = True
 
     def __init__(self, location: RemoteLocation, info: dict[str, Any]) -> None:
         self._location = location
         self.name, self.size = location.label, info["size"]
         self.version = _version(info)
         self._pages: PageCache | None = PageCache(self.size)
-        self._info = info
+        self._info = {key: info.get(key) for key in _VERSION_KEYS}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteFile, (self._location, {key: self._info.get(key) for key in _VERSION_KEYS})
+        return RemoteFile, (self._location, self._info)
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if self._pages is None:

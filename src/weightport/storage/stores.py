@@ -11,22 +11,15 @@ from weightport.core.optional import require
 Result = TypeVar("Result")
 
 RETRY_PAUSES = (0, 0.1, 0.5, 2)
-_SILENCE_SECONDS = 120
+# A password may hold any character, but what follows a host's colon is a port.
+_USER_AND_PASSWORD = r"(?<=//)([^/?#@:\[]*:(?!:|\d+([/?#]|$))[^@]*@)?([^/?#]*@)?"
 
 
 def connect(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
     """The file system that serves `url`, and the path on it."""
     from fsspec.core import url_to_fs
 
-    if is_web(url):
-        aiohttp = require("aiohttp", extra="http", purpose="An http(s) address")
-        # By default aiohttp ignores proxy settings, and ends any transfer after five minutes.
-        timeout = aiohttp.ClientTimeout(total=None, sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS)
-        options = {
-            **options,
-            "client_kwargs": {"trust_env": True, "timeout": timeout, **options.get("client_kwargs", {})},
-        }
-    elif url.startswith(("s3:", "s3a:")):
+    if url.startswith(("s3:", "s3a:")):
         require("s3fs", extra="s3", purpose="An s3 address")
     try:
         return url_to_fs(url, **{"use_listings_cache": False, **options})
@@ -38,13 +31,9 @@ def connect(url: str, options: Mapping[str, Any]) -> tuple[Any, str]:
         ) from None
 
 
-def is_web(url: str) -> bool:
-    return url.startswith(("http://", "https://"))
-
-
 def without_secrets(url: str) -> str:
     """A URL less its user, password, query and fragment."""
-    return re.sub(r"[?#].*", "", re.sub(r"//[^/]*@", "//", url), flags=re.DOTALL)
+    return re.sub(r"[?#].*", "", re.sub(_USER_AND_PASSWORD, "", url), flags=re.DOTALL)
 
 
 def attempt(action: str, name: str, call: Callable[[], Result]) -> Result:
@@ -57,13 +46,13 @@ def attempt(action: str, name: str, call: Callable[[], Result]) -> Result:
         except Exception as error:  # Each store's client has families of its own.
             status = status_of(error)
             if pause is None or not (status is None or status == 429 or status >= 500):
-                failure = explain(action, name, error)
+                failure = _explain(action, name, error)
                 break
         time.sleep(pause)
     raise failure  # Outside the handler: the client's own text can quote a signed URL or a header.
 
 
-def explain(action: str, name: str, error: BaseException) -> WeightportError:
+def _explain(action: str, name: str, error: BaseException) -> WeightportError:
     status = status_of(error)
     if status == 404:
         return NotFoundError(f"Cannot {action} {name}: it does not exist (404).")

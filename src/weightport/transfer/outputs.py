@@ -55,7 +55,7 @@ def write(
         finished = draft.finished()
         names = [target.name]
         if len(parts) > 1:
-            taken = set(target.parent.names()).difference(finished).union(old)
+            taken = set(target.parent.names()).difference(finished).union(old, draft.reserved())
             names = [*_shard_names(target.name, len(parts), taken), target.name + INDEX_SUFFIX]
         obsolete = [name for name in old if name not in names]
         draft.announce(names, obsolete)
