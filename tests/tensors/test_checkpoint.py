@@ -70,6 +70,22 @@ def test_subtree_cuts_at_segments_even_inside_a_key():
         checkpoint.subtree("state.mod")
 
 
+def test_a_tensor_takes_indices_and_axes_as_numpy_does():
+    values = np.arange(24).reshape(2, 3, 4)
+    tensor = wp.open({"t": values})["t"]
+    assert np.array_equal(tensor.transpose(2, 0, 1)[-1], values.transpose(2, 0, 1)[-1])
+    with pytest.raises(IndexError, match="index -3 is outside an axis of size 2"):
+        tensor[-3]
+
+
+def test_meta_s_params_json_serves_as_the_config(tmp_path):
+    wp.save({"w": np.ones(1)}, tmp_path)
+    (tmp_path / "params.json").write_text('{"n_heads": 4}')
+    assert wp.open(tmp_path).config() == {"n_heads": 4}
+    (tmp_path / "config.json").write_text('{"heads": 2}')
+    assert wp.open(tmp_path).config() == {"heads": 2}
+
+
 def test_a_missing_name_is_a_key_error_with_a_suggestion():
     with pytest.raises(KeyError, match=r"Did you mean 'head\.weight'") as caught:
         wp.open({"head.weight": A})["head.wieght"]

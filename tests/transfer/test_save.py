@@ -140,6 +140,52 @@ def test_writers_of_one_output_take_turns(tmp_path):
     assert sum(wp.diff(tmp_path, weights(value)).ok for value in range(8)) == 1
 
 
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe.npz")
+    with pytest.raises(wp.StorageError, match="a device or a pipe"):
+        wp.save(weights(0), tmp_path / "pipe.npz")
+    assert (tmp_path / "pipe.npz").is_fifo()
+
+
+def test_a_link_is_replaced_and_what_it_led_to_is_kept(tmp_path):
+    wp.save(weights(0), tmp_path / "blob.npz")
+    (tmp_path / "link.npz").symlink_to("blob.npz")
+    wp.save(weights(1), tmp_path / "link.npz")
+    assert wp.diff(tmp_path / "blob.npz", weights(0)).ok
+    assert wp.diff(tmp_path / "link.npz", weights(1)).ok
+
+
+def test_a_name_as_long_as_the_system_allows(tmp_path):
+    target = tmp_path / f"{'é' * 125}.npz"
+    wp.save(weights(0), target)
+    assert list(tmp_path.iterdir()) == [target]
+
+
+def test_a_file_in_the_place_of_a_folder(tmp_path):
+    (tmp_path / "out").touch()
+    with pytest.raises(wp.StorageError, match="out is a file, not a folder"):
+        wp.save(weights(0), tmp_path / "out" / "deeper" / "a.npz")
+
+
+READ_ONLY = """
+import os, numpy as np, weightport as wp
+wp.save({"w": np.ones(3)}, "a.safetensors")
+assert wp.verify("a.safetensors").ok  # Imports all that is needed, while the interpreter's files can still be read.
+os.chmod(".", 0o555)
+if os.geteuid() == 0:  # Permissions do not bind root.
+    os.setuid(65534)
+try:
+    wp.save({"w": np.zeros(3)}, "a.safetensors")
+except wp.StorageError as error:
+    print(error, wp.open("a.safetensors")["w"].numpy(), os.listdir())
+"""
+
+
+def test_a_read_only_folder_can_be_read_and_says_why_it_cannot_be_written(tmp_path):
+    said = subprocess.run([sys.executable, "-c", READ_ONLY], cwd=tmp_path, capture_output=True, text=True)
+    assert said.stdout == "Cannot write a.safetensors: Permission denied. [1. 1. 1.] ['a.safetensors']\n", said.stderr
+
+
 def test_without_the_calls_that_only_linux_has(tmp_path, monkeypatch):
     for name in ("preadv", "pwrite", "posix_fadvise", "posix_fallocate", "sched_getaffinity", "O_DIRECT"):
         monkeypatch.delattr(os, name, raising=False)
@@ -160,6 +206,14 @@ def test_without_the_calls_that_only_linux_has(tmp_path, monkeypatch):
         (weights(0), "a", {"dtype": "int8"}, "cannot be int8"),
         (weights(0), "a", {"dtype": "float17"}, "not a tensor dtype"),
         (weights(0), "a", {"metadata": {"step": 1}}, "text to text"),
+        (weights(0), "a", {"metadata": ["step"]}, "text to text"),
+        (weights(0), "a", {"metadata": {"weightport.tree": "{}"}}, "stores the tree"),
+        (weights(0), "a", {"format": 3}, "`format` must be a name"),
+        (weights(0), "a", {"subtree": 0}, "must be a dotted name"),
+        (weights(0), "a", {"progress": True}, "must be a function"),
+        (weights(0), "a", {"max_shard_size": 0.5}, "not a size"),
+        (weights(0), "a", {"config": {"heads": 2}}, "need a recipe"),
+        (weights(0), "a\0b", {}, "null character"),
         ({"w": np.ones(1), "run": {"hook": object()}}, "a", {}, r"'run\.hook' is a object"),
     ],
 )

@@ -7,7 +7,8 @@ from itertools import accumulate, islice
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
-from weightport.core.errors import FormatError
+from weightport.core.arguments import require_type
+from weightport.core.errors import FormatError, NotFoundError
 from weightport.core.limits import MAX_HEADER_BYTES, check_limit
 from weightport.storage.files import File, LocalFile, explained
 
@@ -119,4 +120,7 @@ class LocalLocation(Location):
 
 def local_path(path: str | os.PathLike[str]) -> Path:
     """A path as a user typed it."""
+    require_type(path, str | os.PathLike, "A path", "text or a Path")
+    if "\0" in str(path):
+        raise NotFoundError(f"The path {str(path)!r} holds a null character, which no file's name can.")
     return Path(os.path.expanduser(path))

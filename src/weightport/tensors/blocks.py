@@ -20,7 +20,7 @@ def block_shape(tensor: Tensor, *others: Tensor) -> Shape:
     wanted = BLOCK_BYTES // sum(map(_widest_item, (tensor, *others)))
     grain = tensor.grain
     # Grow first along the axes that the source runs along, to read it in long stretches.
-    for axis in sorted(reversed(range(len(box))), key=lambda axis: grain[axis] == 1):
+    for axis in sorted(range(len(box)), key=lambda axis: (grain[axis] == 1, -axis)):
         box[axis] = min(tensor.shape[axis], box[axis] * max(1, wanted // prod(box)))
     return tuple(box)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from weightport.core import trees
+from weightport.core.arguments import require_type
 from weightport.core.errors import MissingTensorError, StorageError
 from weightport.core.limits import MAX_TENSORS, check_limit
 from weightport.core.names import closest
@@ -101,6 +102,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def subtree(self, prefix: str) -> "Checkpoint":
         """What lies under `prefix`, with the prefix taken off its names."""
+        require_type(prefix, str, "A subtree's prefix", 'a dotted name such as "model.encoder"')
         prefix = prefix.removesuffix(".")
         if not prefix:
             return self

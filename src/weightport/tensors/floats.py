@@ -80,7 +80,7 @@ def _to_bfloat16(values: np.ndarray, out: np.ndarray) -> None:
 
 
 def _to_float16(values: np.ndarray, source: DType, out: np.ndarray) -> np.ndarray:
-    """Move the bits of values that are well inside float16's range, which vectorizes, and look only at the few others."""
+    """Move the bits of values well inside float16's range, which vectorizes, and look only at the few others."""
     bits = out.view(np.uint16)
     with scratch((2, values.size), np.uint16) as (top, work):
         if source == _BFLOAT16:

@@ -22,6 +22,8 @@ class Reader:
         self, *names: str, ndim: int | None = None, shape: Sequence[int] | None = None, dtype: Any = None
     ) -> np.ndarray:
         """The values under whichever of `names` exists. A tensor that is refused counts as not taken."""
+        if not names or not all(isinstance(name, str) for name in names):
+            raise LoadError('take needs one name or several, each as text: take("head.weight", "head.0.weight").')
         present = [name for name in dict.fromkeys(names) if name in self._left]
         if not present:
             raise self._absent(names)
@@ -41,7 +43,7 @@ class Reader:
     def _absent(self, names: Sequence[str]) -> MissingTensorError:
         if taken := [name for name in names if name in self._tensors]:
             return MissingTensorError(f"{self._origin}: {taken[0]!r} was already taken.")
-        near = closest(names[0], self._left) if names else None
+        near = closest(names[0], self._left)
         advice = f" Did you mean {near!r}?" if near else ""
         return MissingTensorError(f"{self._origin}: tensor {' or '.join(map(repr, names))} not found.{advice}")
 

@@ -99,6 +99,7 @@ def flat_range_boxes(shape: Shape, start: int, stop: int) -> list[Region]:
     return boxes
 
 
+@lru_cache(maxsize=4096)
 def reshape_groups(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
     """Pair the shortest runs of old axes and of new axes that hold equally many elements. No size may be 0 or 1."""
     groups = []
@@ -137,5 +138,6 @@ def locate(region: Region, strides: Shape) -> tuple[int, list[int]]:
     ]
 
 
+@lru_cache(maxsize=4096)
 def squeezed(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)

@@ -17,6 +17,7 @@ Targets = Sequence[tuple[Any, memoryview]]
 
 RUN_BYTES = 8192  # Shorter reads and writes spend most of their time on the call.
 _RUN_ELEMENTS = 4096
+_INTEGERS = (int, np.integer)
 
 
 class Tensor:
@@ -126,7 +127,7 @@ class Tensor:
         """NumPy's basic indexing: integers, slices, `...` and None."""
         items = list(index) if isinstance(index, tuple) else [index]
         spare = self.ndim - sum(item is not None and item is not ... for item in items)
-        if spare < 0:
+        if spare < 0 or sum(item is ... for item in items) > 1:
             raise IndexError(f"Too many indices for a tensor of shape {list(self.shape)}.")
         gap = next((i for i, item in enumerate(items) if item is ...), len(items))
         items[gap : gap + 1] = [slice(None)] * spare
@@ -139,7 +140,7 @@ class Tensor:
                 region.append(range(self.shape[len(region)])[item])
                 shape.append(len(region[-1]))
             else:
-                position = range(self.shape[len(region)])[_position(item)]
+                position = _position(item, self.shape[len(region)])
                 region.append(range(position, position + 1))
         return self.select(tuple(region)).reshape(shape)
 
@@ -153,9 +154,9 @@ class Tensor:
             region = replaced(region, range(self.ndim)[axis], region[axis][::-1])
         return self.select(region)
 
-    def transpose(self, axes: Sequence[int] | None = None) -> "Tensor":
+    def transpose(self, axes: Sequence[int] | int | None = None, *more: int) -> "Tensor":
         """Reorder the axes; by default, reverse them."""
-        order = _reordering(len(self.shape), None if axes is None else tuple(axes))
+        order = _reordering(len(self.shape), None if axes is None else _as_tuple(axes, more))
         return self if order is None else self._view(whole(self.shape), order)
 
     @property
@@ -164,7 +165,7 @@ class Tensor:
 
     def reshape(self, shape: Sequence[int] | int, *more: int) -> "Tensor":
         """The same elements in row-major order under another shape; one size may be -1."""
-        sizes: Shape = (shape, *more) if isinstance(shape, int | np.integer) else tuple(shape)
+        sizes = _as_tuple(shape, more)
         if sizes.count(-1) == 1 and 0 not in sizes:
             known = -prod(sizes)
             sizes = tuple(self.size // known if size == -1 else size for size in sizes)
@@ -193,6 +194,11 @@ class Tensor:
         return Reshaped(self, shape)
 
 
+def _as_tuple(first: Sequence[int] | int, more: Shape) -> Shape:
+    """Integers given as one sequence or one by one, as NumPy takes them."""
+    return (int(first), *more) if isinstance(first, _INTEGERS) else tuple(first)
+
+
 @lru_cache(maxsize=1024)
 def _reordering(ndim: int, axes: Shape | None) -> Shape | None:
     """`axes` counted from zero, or None if they change nothing."""
@@ -203,7 +209,9 @@ def _reordering(ndim: int, axes: Shape | None) -> Shape | None:
     return None if order == identity else order
 
 
-def _position(item: Any) -> int:
+def _position(item: Any, size: int) -> int:
     if isinstance(item, bool) or not hasattr(item, "__index__") or np.ndim(item):
         raise IndexError("A lazy tensor takes integers, slices, ... and None as indices. Call .numpy() for the rest.")
-    return operator.index(item)
+    if not -size <= (position := operator.index(item)) < size:
+        raise IndexError(f"The index {position} is outside an axis of size {size}.")
+    return position % size

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Unpack
 
+from weightport.core.arguments import require_type
 from weightport.core.collection import collector_paused
 from weightport.core.errors import FormatError
 from weightport.engine.writing import Progress
@@ -12,6 +13,7 @@ from weightport.sources.open import OpenOptions, borrow
 from weightport.storage.addresses import Address
 from weightport.tensors.casts import Overflow
 from weightport.tensors.report import Report
+from weightport.tensors.skeleton import TREE_KEY
 from weightport.transfer import destinations, outputs
 from weightport.transfer.preparing import prepare
 
@@ -46,8 +48,8 @@ def convert(
     target = destinations.resolve(destination, format, max_shard_size, options)
     if scheduler is not None:
         options = {"stream": True, **options}  # Workers fetch their own ranges of a hub file.
-    if not all(isinstance(text, str) for pair in (metadata or {}).items() for text in pair):
-        raise FormatError("metadata must map text to text. Write other values with str() or json.dumps().")
+    require_type(progress, Callable | None, "`progress`", "a function")
+    _check_metadata({} if metadata is None else metadata)
     with borrow(source, **options) as opened:
         conversion = prepare(
             opened,
@@ -67,3 +69,12 @@ def convert(
             output, target, overwrite, advance, scheduler=scheduler, resume=isinstance(source, str | os.PathLike)
         )
     return conversion.report
+
+
+def _check_metadata(metadata: Mapping[str, str]) -> None:
+    if not isinstance(metadata, Mapping) or not all(
+        isinstance(text, str) for pair in metadata.items() for text in pair
+    ):
+        raise FormatError("metadata must map text to text. Write other values with str() or json.dumps().")
+    if TREE_KEY in metadata:
+        raise FormatError(f"The metadata key {TREE_KEY!r} is where weightport stores the tree. Choose another.")

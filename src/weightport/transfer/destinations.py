@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 
 from weightport import formats
+from weightport.core.arguments import require_type
 from weightport.core.errors import FormatError
 from weightport.core.sizes import parse_size
 from weightport.storage.addresses import Address, StoreOptions, locate
@@ -24,6 +25,7 @@ class Destination:
 def resolve(
     address: Address, format: str | None, max_shard_size: int | str | None, options: StoreOptions | None = None
 ) -> Destination:
+    require_type(format, str | None, "`format`", 'a name such as "npz"', FormatError)
     location = locate(address, options)
     is_folder = os.fspath(address).endswith(("/", os.sep)) or location.is_folder()
     format = _format(format, location, is_folder)

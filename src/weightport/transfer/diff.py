@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, Literal, Unpack
 
 import numpy as np
@@ -101,8 +102,8 @@ def diff(
     Dtypes and values must be equal (NaN equals NaN). With `atol` or `rtol`, dtypes may differ, and values by
     `atol + rtol * abs(b)`.
     """
-    if not ((atol or 0) >= 0 and (rtol or 0) >= 0):
-        raise WeightportError("atol and rtol must be zero or more.")
+    if not all(bound is None or (isinstance(bound, Real) and float(bound) >= 0) for bound in (atol, rtol)):
+        raise WeightportError("atol and rtol must be numbers, zero or more.")
     exact = atol is None and rtol is None
     with borrow(a, **options) as opened, borrow(b, **options) as second:
         first = prepare(opened, recipe=recipe, params=params, config=config).checkpoint

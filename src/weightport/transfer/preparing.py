@@ -35,7 +35,7 @@ def prepare(
     allow_unused: Iterable[str] = (),
 ) -> Conversion:
     """Work out a conversion from headers alone."""
-    checkpoint, plan = source.subtree(subtree or ""), None
+    checkpoint, plan = source.subtree("" if subtree is None else subtree), None
     if recipe is not None:
         from weightport.recipes import as_recipe
 
