@@ -30,6 +30,7 @@ def marked(path, mark):
         (b'{"error": "no access"}', "is JSON, but no shard index"),
         (bytes(5000), "zeros"),
         (b"\x40\0\0", "truncated"),
+        (b"\x1c\0\0\0TFL3\x14\0", "TensorFlow Lite"),
         (b"just some words in a file", "no checkpoint format"),
     ],
 )
@@ -37,6 +38,18 @@ def test_a_file_that_is_no_checkpoint_is_called_what_it_is(tmp_path, name, conte
     (tmp_path / name).write_bytes(content)
     with pytest.raises(wp.FormatError, match=f"{name}.*{cause}"):
         wp.open(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["model.data-00000-of-00001", "__0_0.distcp", "_METADATA", "model.onnx_data"])
+def test_a_part_of_a_checkpoint_says_what_to_open(tmp_path, name):
+    (tmp_path / name).write_bytes(THREE["b"].tobytes())
+    with pytest.raises(wp.FormatError, match=r"only a part of a checkpoint\. Open"):
+        wp.open(tmp_path / name)
+
+
+def test_none_does_not_turn_verification_off():
+    with pytest.raises(wp.WeightportError, match=r"verify.*True or False"):
+        wp.open(THREE, verify=None)
 
 
 def test_a_cut_download_gives_both_sizes(tmp_path):
@@ -119,8 +132,9 @@ def test_an_index_as_windows_saves_it(index, encoding):
     assert wp.diff(index.parent, THREE).ok
 
 
-def test_a_shard_is_found_in_another_letter_case(index):
-    index.write_text(index.read_text().replace("model-00002", "Model-00002"))
+@pytest.mark.parametrize("spelling", ["Model-00002", r".\\model-00002"])
+def test_a_shard_is_found_as_windows_would_find_it(index, spelling):
+    index.write_text(index.read_text().replace("model-00002", spelling))
     assert wp.diff(index.parent, THREE).ok
 
 

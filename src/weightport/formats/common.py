@@ -29,10 +29,11 @@ def cannot_hold(format: str, name: str, tensor: Tensor) -> FormatError:
 def named_file(folder: Location, name: str, owner: object) -> Location:
     """The file in `folder` that `owner`, an index or a model, calls `name`.
 
-    Windows and macOS ignore letter case, so a name that worked there may differ from its file's.
+    A name that worked on Windows or macOS may have backslashes, or another letter case than its file's.
     """
-    if (folder / name).is_file():
-        return folder / name
+    for path in (name, name.replace("\\", "/")):
+        if (folder / path).is_file():
+            return folder / path
     alike = [other for other in folder.names() if other.casefold() == name.casefold()] if folder.is_folder() else []
     if len(alike) == 1 and (folder / alike[0]).is_file():
         return folder / alike[0]

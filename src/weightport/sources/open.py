@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from weightport import formats
+from weightport.core.arguments import require_type
 from weightport.core.collection import collector_paused
 from weightport.core.errors import FormatError, NotFoundError
 from weightport.core.names import closest
 from weightport.formats.request import Request
-from weightport.sources import folders, shards
 from weightport.sources.sniffing import read_file
 from weightport.storage.addresses import StoreOptions, locate
 from weightport.storage.locations import LocalLocation, Location
@@ -45,6 +45,8 @@ def open(
     """
     if unknown := store.keys() - StoreOptions.__annotations__:
         raise TypeError(f"Unexpected keyword argument {unknown.pop()!r}.")
+    for name, flag in {"verify": verify, "dequantize": dequantize, "from_nodes": from_nodes}.items():
+        require_type(flag, int, name, "True or False", FormatError)
     if isinstance(source, Checkpoint):
         checkpoint = source
     elif isinstance(source, str | os.PathLike):
@@ -73,13 +75,15 @@ def _open_location(request: Request, depth: int = 0) -> Checkpoint:
     if location.is_folder():
         return _open_folder(request, depth)
     # Sharded safetensors and TensorFlow bundles go by a name that no file has.
-    for suffix in (shards.INDEX_SUFFIX, ".index"):
+    for suffix in (".index.json", ".index"):
         if location.name and (sibling := location.parent.child(f"{location.name}{suffix}")).is_file():
             return read_file(replace(request, location=sibling))
     raise _not_found(location)
 
 
 def _open_folder(request: Request, depth: int) -> Checkpoint:
+    from weightport.sources import folders, shards
+
     folder = request.location
     names = folder.names()
     chosen = folders.weight_files(names, str(folder))

@@ -21,7 +21,15 @@ _NOT_CHECKPOINTS = {
     rb"\x1f\x8b|\x28\xb5\x2f\xfd|BZh|\xfd7zXZ|7z\xbc\xaf|(?s:.{257})ustar": "is a compressed file or an archive. "
     "Unpack it first.",
     rb"PK\x03\x04": "is a zip file, but holds no weights from torch, NumPy or Keras. Unpack it first.",
+    rb"(?s:....)TFL3": "is a TensorFlow Lite model, which weightport does not read. Open the model it was made from.",
+    rb"lmgg|fmgg|tjgg": "is in GGML, the format before GGUF. Convert it to GGUF with llama.cpp.",
     rb"(?s:.{1,8})\Z": "is truncated: it is too short to be a checkpoint. Download or copy it again.",
+}
+# Files that are no use alone, by name, and what to open instead.
+_PARTS = {
+    r".*\.data-\d{5}-of-\d{5}|.*\.meta": "the .index file beside it",
+    r"saved_model\.pb|.*\.distcp|\.metadata|_METADATA|_CHECKPOINT_METADATA|manifest\.ocdbt": "its folder",
+    r".*\.onnx[._]data": "the .onnx file beside it",
 }
 
 
@@ -31,8 +39,11 @@ def read_file(request: Request) -> Checkpoint:
     file = location.open()
     try:
         checkpoint = _read(file, request)
-    except BaseException:
+    except BaseException as error:
         file.close()
+        whole = next((whole for part, whole in _PARTS.items() if re.fullmatch(part, location.name)), None)
+        if whole and isinstance(error, FormatError):
+            raise FormatError(f"{location} is only a part of a checkpoint. Open {whole}.") from error
         raise
     return replace(checkpoint, origin=str(location), folder=location.parent, closers=(*checkpoint.closers, file.close))
 

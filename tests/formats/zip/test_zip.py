@@ -140,3 +140,11 @@ def test_metadata_that_another_tool_dropped_is_missed_loudly(tmp_path):
     with pytest.raises(wp.WeightportError, match=r"metadata.*verify=False"):
         wp.open(tmp_path / "b.npz")
     assert list(wp.open(tmp_path / "b.npz", verify=False)) == ["w"]
+
+
+@pytest.mark.parametrize("save", [lambda path, **arrays: wp.save(arrays, path), np.savez])
+def test_archives_in_a_row_are_not_read_as_the_first(tmp_path, save):
+    save(tmp_path / "a.npz", w=np.ones(2))
+    (tmp_path / "b").write_bytes((tmp_path / "a.npz").read_bytes() * 2)
+    with pytest.raises(wp.WeightportError, match="several files are joined"):
+        wp.open(tmp_path / "b")

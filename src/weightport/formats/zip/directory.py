@@ -74,11 +74,15 @@ def _read_end(file: File) -> tuple[int, int, int, bytes]:
             "directory that ends one. Download or copy it again."
         )
     _, _, count, size, offset, comment_length = END.unpack_from(tail, at)
+    position = file.size - length + at
     if at >= LOCATOR.size and tail.startswith(records.LOCATOR_SIGNATURE, at - LOCATOR.size):
-        _, position, _ = LOCATOR.unpack_from(tail, at - LOCATOR.size)
+        position -= LOCATOR.size + END64.size
         signature, *_, count, size, offset = END64.unpack(file.read(position, END64.size))
         if signature != records.END64_SIGNATURE:
             raise _damaged(file, "its zip64 end record is not where it should be")
+    # Of several archives in a row, the last one's offsets would lead into the first.
+    if offset + size != position:
+        raise _damaged(file, "its zip directory is not where its end says, as when several files are joined")
     return count, size, offset, tail[at + END.size :][:comment_length]
 
 
