@@ -48,7 +48,8 @@ def test_the_reference_has_every_public_name_and_option():
 
     api, commands = ((ROOT / "docs" / name).read_text() for name in ("api.md", "commands.md"))
     assert [name for name in weightport.__all__ if name not in api or not getattr(weightport, name)] == []
-    options = {param.opts[-1] for name in cli.list_commands(None) for param in cli.get_command(None, name).params}
+    context = cli.context_class(cli)
+    options = {param.opts[-1] for name in cli.commands for param in cli.resolve_command(context, [name])[1].params}
     assert [option for option in options if option.startswith("--") and option not in commands] == []
 
 

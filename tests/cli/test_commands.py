@@ -64,13 +64,14 @@ def test_convert_through_a_recipe_and_back(command):
     assert np.load("b.npz")["layer_5.kernel"].tolist() == [[10, 10]] * 3
     assert command("diff", "a.safetensors", "b.npz").exit_code == 1
     assert command("diff", "a.safetensors", "b.npz", "--recipe", "r.yaml", "--set", "factor=2").exit_code == 0
+    assert command("diff", "b.npz", "a.safetensors", "--recipe", "r.yaml", "--inverse").exit_code == 0
     assert command("convert", "b.npz", "back", "--recipe", "r.yaml", "--inverse").exit_code == 0
     assert command("diff", "a.safetensors", "back").output == "All 13 tensors agree.\n"
 
 
 def test_a_dry_run_prints_the_plan_and_writes_nothing(command):
-    output = command("convert", "a.safetensors", "b", "--recipe", "r.yaml", "--dry-run").output
-    assert "layer_{0..11}.kernel" in output
+    output = command("convert", "a.safetensors", "b", "--recipe", "r.yaml", "--dtype", "bf16", "--dry-run").output
+    assert "layer_{0..11}.kernel  bfloat16 [3, 2]" in output
     assert "transpose" in output
     assert sorted(os.listdir()) == ["a.safetensors", "r.yaml"]
 
@@ -79,6 +80,15 @@ def test_convert_needs_force_to_replace(command):
     words = "convert", "a.safetensors", "a.safetensors", "--subtree", "h", "--dtype", "bf16"
     assert (command(*words).exit_code, len(wp.open("a.safetensors"))) == (2, 13)
     assert (command(*words, "--force").exit_code, wp.open("a.safetensors")["3.weight"].dtype.name) == (0, "bfloat16")
+
+
+def test_diff_and_verify_as_json(command):
+    wp.save(ARRAYS | {"steps": np.float32([0, 1, 2, np.nan])}, "b.npz")
+    differences = json.loads(command("diff", "a.safetensors", "b.npz", "--json").output)["differences"]
+    sides = {"a": {"shape": [4], "dtype": "int64"}, "b": {"shape": [4], "dtype": "float32"}}
+    assert differences == [{"name": "steps", "kind": "dtype", **sides, "count": 1, "max_error": "inf"}]
+    verified = json.loads(command("verify", "b.npz", "--json").output)
+    assert (verified["ok"], verified["nan"], verified["infinite"]) == (False, {"steps": 1}, {})
 
 
 def test_verify_exits_0_1_or_2(command, tmp_path):
@@ -103,9 +113,34 @@ def test_help_imports_no_array_library():
     assert "numpy" not in done.stderr
 
 
-def test_shell_completion():
-    wanted = {"_WEIGHTPORT_COMPLETE": "bash_complete", "COMP_WORDS": "weightport convert --dr", "COMP_CWORD": "2"}
-    assert subprocess.check_output(PROGRAM, env=os.environ | wanted, text=True) == "plain,--dry-run\n"
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [
+        ("co", "plain,convert plain,compare"),
+        ("convert --dr", "plain,--dry-run"),
+        ("inspect a.", "file,a."),
+        ("convert a b --recipe wh", "plain,whisper-mlx"),
+        ("convert a b --recipe ./r", "file,./r"),
+    ],
+)
+def test_shell_completion(command, monkeypatch, line, offered):
+    monkeypatch.setenv("_CLI_COMPLETE", "bash_complete")
+    monkeypatch.setenv("COMP_WORDS", f"weightport {line}")
+    monkeypatch.setenv("COMP_CWORD", str(len(line.split())))
+    assert command().output.split() == offered.split()
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_an_unforeseen_failure_is_not_taken_for_a_difference():
+    with open("/dev/full", "w") as full:
+        done = subprocess.run([*PROGRAM, "verify", "a.safetensors"], stdout=full, stderr=subprocess.PIPE)
+    assert (done.returncode, b"No space left" in done.stderr) == (2, True)
+
+
+def test_names_that_the_terminal_cannot_encode_are_spelt_out():
+    wp.save({"\u6743\u91cd": np.ones(1)}, "b.npz")
+    output = subprocess.check_output([*PROGRAM, "inspect", "b.npz"], env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert rb"\u6743\u91cd" in output
 
 
 def test_a_closed_pipe_is_quiet_and_is_not_taken_for_a_difference():

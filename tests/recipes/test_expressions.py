@@ -14,6 +14,7 @@ SCOPE = {"heads": 8, "shape": [4, 6], "kind": "rope", "size": None}.__getitem__
         ("sqrt(max(heads, 16))", 4),
         ("1 < len(shape) <= 2 and kind in ['rope', 'alibi']", True),
         ("size != null and size > 0", False),
+        ("shape[1:] == [6] and kind[:2]", "ro"),
         ("size or heads", 8),
         ("heads and shape[0]", 4),
         ("1 if not true else -heads % 3", 1),

@@ -167,3 +167,13 @@ def test_an_edited_recipe_undoes_the_old_one_that_it_names():
     digest = re.search("add `formerly: (.*)`", plan.lossy[-1])[1]
     plan = rules(edited, strip="model.", formerly=digest).inverse().plan(made)
     assert (list(plan.checkpoint), plan.lossy) == (["model.w"], [])
+
+
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [("{a}.{b...}", "new.{a}.{b}"), ("{a}.{b}.w", "{a}_{b}"), ("{a...}.x.{b...}", "{a...}.{b...}")],
+)
+def test_new_names_that_are_hard_to_read_are_undone(source, target):
+    names = ["self_attn.q_proj.w", "mlp.up_proj.w", "h.1.x.fc.w", "h.x.2.fc.w"]
+    renaming = rules({"from": source, "to": target}, otherwise="keep")
+    assert list(renaming.inverse().plan(renaming.plan(named(*names)).checkpoint).checkpoint) == names

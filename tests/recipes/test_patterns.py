@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import weightport as wp
 from tests.recipes.helpers import named, rules
+from weightport.core.names import fold
 from weightport.recipes.patterns import escape
 
 PARAMS = {"depth": 3, "order": ["text", "audio"], "root": "model"}
@@ -96,3 +97,23 @@ def test_malformed_patterns_are_refused(source, target, message):
 def test_a_member_of_a_list_gives_its_position():
     found = renamed("p.{order[k]}.w", "p.{k}", "p.audio.w", "p.text.w", "p.video.w")
     assert found == {"p.audio.w": "p.1", "p.text.w": "p.0"}
+
+
+def test_the_labels_that_inspect_prints_are_patterns():
+    names = [f"h.{i}.w" for i in (0, 1, 2, 5, 7, 8, 9)]
+    (label,) = fold(names)
+    assert rules({"drop": label}, otherwise="keep").plan(named(*names, "h.3.w")).report.loaded == ["h.3.w"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "hint"),
+    [
+        ("h.{i}.{rest}", "{rest} stops at a dot"),
+        ("bias", "must match the whole name"),
+        (r"h.(\d+).bias", r"A \d is plain text"),
+        ("model.h.{i}.fc.bias", "after `strip`"),
+    ],
+)
+def test_a_pattern_that_matches_nothing_gets_a_likely_reason(pattern, hint):
+    with pytest.raises(wp.RecipeError, match=re.escape(hint)):
+        rules({"drop": pattern}, strip="model").plan(named("model.h.0.fc.bias", "model.h.0.attn.q.bias"))

@@ -185,3 +185,8 @@ def test_a_list_member_without_tensors_would_shift_the_rest(listed, fault):
     numbering = rules({"from": "{kinds[k]}.w", "to": "{k}.w"}, params={"kinds": {"type": "list"}})
     with pytest.raises(wp.WeightportError, match=fault):
         numbering.plan(named("a.w", "b.w"), {"kinds": listed})
+
+
+def test_the_wrong_recipe_gets_one_complaint():
+    with pytest.raises(wp.RecipeError, match=r"^whisper-mlx: no rule matches anything .*\n  h\.\{0,1\}\.w  \(2\)$"):
+        wp.Recipe.open("whisper-mlx").plan(named("h.0.w", "h.1.w"))

@@ -63,3 +63,8 @@ def test_minus_one_is_any_size():
 def test_a_star_gets_a_hint():
     with pytest.raises(wp.WeightportError, match="is plain text"):
         rules({"drop": "head.*"}).plan(named("head.w"))
+
+
+@pytest.mark.parametrize("op", ["transpose", {"rearrange": "a b -> b a"}])
+def test_one_op_needs_no_list(op):
+    assert shapes_of(rules({"from": "w", "ops": op}).plan(named("w")).checkpoint) == {"w": (3, 2)}

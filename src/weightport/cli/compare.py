@@ -2,13 +2,13 @@
 
 import click
 
-from weightport.cli.options import json_option
+from weightport.cli.options import ADDRESS, json_option
 from weightport.comparison import compare
 
 
 @click.command()
-@click.argument("reference")
-@click.argument("port")
+@click.argument("reference", type=ADDRESS)
+@click.argument("port", type=ADDRESS)
 @click.option("--html", type=click.Path(dir_okay=False), metavar="FILE", help="Also write a page with every module.")
 @json_option
 def command(reference: str, port: str, html: str | None, as_json: bool) -> None:

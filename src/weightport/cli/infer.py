@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from weightport.cli.options import source_options
+from weightport.cli.options import ADDRESS, source_options
+from weightport.cli.printing import counted
 from weightport.core.errors import StorageError
 from weightport.core.names import printable
 from weightport.inference.infer import infer
@@ -12,10 +13,15 @@ from weightport.storage.locations import local_path
 
 
 @click.command()
-@click.argument("source")
-@click.argument("target")
-@click.option("-o", "--output", type=click.Path(), help="Write the recipe to this file, not to standard output.")
-@click.option("--hints", metavar="R", help="A recipe whose rules are taken as given, except those marked as guessed.")
+@click.argument("source", type=ADDRESS)
+@click.argument("target", type=ADDRESS)
+@click.option("-o", "--output", type=click.Path(dir_okay=False), help="Write the recipe to this file, not the screen.")
+@click.option(
+    "--hints",
+    metavar="RECIPE",
+    type=ADDRESS,
+    help="Take its rules as given, except the guessed ones.",
+)
 @click.option("--force", is_flag=True, help="Replace an existing output.")
 @source_options
 def command(source: str, target: str, output: str | None, force: bool, **options: Any) -> None:
@@ -30,7 +36,7 @@ def command(source: str, target: str, output: str | None, force: bool, **options
         click.echo(recipe.text, nl=False)
     else:
         recipe.save(output)
-    summary = f"{len(recipe.rules)} rules, {len(recipe.guessed)} of them guessed."
+    summary = f"{counted(len(recipe.rules), 'rule')}, {len(recipe.guessed)} of them guessed."
     if recipe.guessed:
         summary += " Check those, then edit them or convert with --accept-guesses."
     click.echo(printable(f"{output}: {summary}" if output else summary), err=True)

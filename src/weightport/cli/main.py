@@ -1,6 +1,7 @@
 """The `weightport` command. Exit status: 0 fine, 1 differences found, 2 error."""
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -9,10 +10,10 @@ from typing import Any
 
 import click
 
+from weightport.cli.printing import printable_lines
 from weightport.core.errors import WeightportError
-from weightport.core.names import printable
 
-# Each is a module here. Their summaries stand in this table so that `--help` imports none of them.
+# Each is a module here.
 _COMMANDS = {
     "inspect": "List a checkpoint's tensors.",
     "convert": "Write a checkpoint in another format, layout or dtype.",
@@ -29,25 +30,22 @@ class _Failure(click.ClickException):
 
 
 class _Commands(click.Group):
+    """Holds a stub for each command, which serves to list, complete and suggest it. Only one that runs is imported."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return list(self.commands)
 
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
-            return None
-        command: click.Command = import_module(f"{__package__}.{cmd_name}").command
-        command.name = cmd_name
-        return command
-
-    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        with formatter.section("Commands"):
-            formatter.write_dl(list(_COMMANDS.items()))
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, stub, rest = super().resolve_command(ctx, args)
+        return name, stub and import_module(f"{__package__}.{name}").command, rest
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except WeightportError as error:
-            raise _Failure("\n".join(map(printable, str(error).split("\n")))) from error
+            raise _Failure(printable_lines(str(error))) from error
         except KeyboardInterrupt:
             click.echo("Interrupted.", err=True)
             ctx.exit(130)
@@ -56,7 +54,13 @@ class _Commands(click.Group):
             ctx.exit(141)
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(
+    cls=_Commands,
+    commands=[click.Command(name, short_help=summary) for name, summary in _COMMANDS.items()],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    epilog="A checkpoint is a file, a folder, a URL or hf://org/name[/file]. "
+    "The exit status is 0 if all is fine, 1 if differences were found, and 2 for an error.",
+)
 @click.version_option(package_name="weightport")
 def cli() -> None:
     """Move a model's weights between frameworks, and prove that the port is right."""
@@ -69,7 +73,12 @@ def main() -> None:
     gc.disable()
     # Ask for a stop as Ctrl-C does, so that an unfinished output is cleared away.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Names may hold what the terminal's encoding lacks.
     try:
         cli(prog_name="weightport")
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        sys.exit(2)  # Python's own status would be 1, which here means that differences were found.
     finally:
         gc.freeze()  # Spares the interpreter a last collection as it exits.

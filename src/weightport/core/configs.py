@@ -7,10 +7,7 @@ import io
 import json
 import os
 import re
-import tomllib
-from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence, Set
-from types import SimpleNamespace
 from typing import Any
 
 from weightport.core.dtypes import DTYPES, dtype_of
@@ -57,7 +54,7 @@ def _unwrapped(value: Any) -> Any:
         return os.fspath(value)
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
-    if isinstance(value, Namespace | SimpleNamespace):
+    if any(kind.__name__ in ("Namespace", "SimpleNamespace") for kind in type(value).__mro__):
         return vars(value)
     if isinstance(value, Set):
         return sorted(value, key=repr)
@@ -134,7 +131,13 @@ def _parse_yaml(text: str) -> Any:
     return {} if config is None else config
 
 
-_PARSERS: dict[str, Callable[[str], Any]] = {"JSON": _parse_json, "YAML": _parse_yaml, "TOML": tomllib.loads}
+def _parse_toml(text: str) -> Any:
+    import tomllib
+
+    return tomllib.loads(text)
+
+
+_PARSERS: dict[str, Callable[[str], Any]] = {"JSON": _parse_json, "YAML": _parse_yaml, "TOML": _parse_toml}
 
 
 def format_config(config: Any, syntax: str, where: str) -> str:

@@ -21,6 +21,17 @@ _MAX_DEPTH = 20
 _MAX_NODES = 200_000
 _MARKER = re.compile(r"^---[ \t]*\n?", re.MULTILINE)
 _QUOTE_BRACES = 'YAML reads a bare { as a mapping, so put the pattern in quotes: "{path...}.weight".'
+_RULE_FORM = "Each rule is a list item such as `- {from: old.name, to: new.name}`."
+# By what "key: problem" holds.
+_HINTS = {
+    "^otherwise:": "Write error, keep or drop.",
+    "^rules:": _RULE_FORM,
+    "^to: .*`null`$": "To leave tensors out, write `drop` in place of `from`.",
+    "Expected `bool": "Write true or false.",
+    "Expected `str.*`object`$": _QUOTE_BRACES,
+    "Expected `str.*`(int|float)`$": 'YAML reads this name as a number, so put it in quotes: "0.1".',
+    "Expected `str.*(?<!`null`)$": "Put a name that is not plain text in quotes.",
+}
 _KEYS = {"rules": RuleSpec, "params": ParamSpec}
 _COLLECTIONS = ("params", "strip", "replace", "rules", "metadata", "ops")
 
@@ -71,17 +82,10 @@ class Document(msgspec.Struct, frozen=True):
             path[1:1] = [name for name, spec in params.items() if not _is_param(spec)][:1]
         if unknown := re.match(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
             known = (_KEYS[path[0]] if path else RecipeSpec).__struct_encode_fields__
-            return RecipeError(
-                f"{self.cite(*path, unknown[1])}: unknown key {unknown[1]!r}. {choices(unknown[1], known)}"
-            )
+            advice = _RULE_FORM if path[:1] == ["rules"] and "." in unknown[1] else choices(unknown[1], known)
+            return RecipeError(f"{self.cite(*path, unknown[1])}: unknown key {unknown[1]!r}. {advice}")
         key = next((key for key in reversed(path) if not str(key).isdecimal()), "the recipe")
-        hint = " Write error, keep or drop." if key == "otherwise" else ""
-        if not hint and problem.startswith("Expected `str") and not problem.endswith("`null`"):
-            hint = (
-                f" {_QUOTE_BRACES}" if problem.endswith("`object`") else " Put a name that is not plain text in quotes."
-            )
-            if problem.endswith(("`int`", "`float`")):
-                hint = ' YAML reads this name as a number, so put it in quotes: "0.1".'
+        hint = next((f" {hint}" for sign, hint in _HINTS.items() if re.search(sign, f"{key}: {problem}")), "")
         return RecipeError(f"{self.cite(*path)}: `{key}` is wrong: {problem[0].lower()}{problem[1:]}.{hint}")
 
 
@@ -165,8 +169,11 @@ def _malformed(error: Exception, text: str, origin: str) -> RecipeError:
     if mark is None:
         problem = "it is nested too deeply" if isinstance(error, RecursionError) else str(error).partition("\n")[0]
         return RecipeError(f"{origin} is not valid YAML: {problem}.")
+    problem = str(getattr(error, "problem", ""))[:200]
     line = "".join(text.split("\n")[mark.line : mark.line + 1])
-    hint = f" {_QUOTE_BRACES}" if re.search(r"\{[^{}:]*\}", line) else ""
+    hint = f" {_QUOTE_BRACES}" if re.search(r"\{[^{}:]*(:[0-9d]+)?\}", line) else ""
+    if "undefined alias" in problem:
+        hint = " A pattern has no wildcard *: {x} stands for one segment, and {x...} for several."
     if "\t" in line:
         hint = " Use spaces, not tabs."
-    return RecipeError(f"{origin}, line {mark.line + 1}: not valid YAML: {str(error.problem)[:200]}.{hint}")  # type: ignore[attr-defined]
+    return RecipeError(f"{origin}, line {mark.line + 1}: not valid YAML: {problem}.{hint}")

@@ -51,7 +51,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {"len": len, "min": min, "max": max,
 _SOURCE_FUNCTIONS = ("has", "shape_of")  # The scope supplies these.
 _CONSTANTS = {"true": True, "false": False, "null": None}
 _NODES = (
-    *(ast.Constant, ast.Name, ast.Load, ast.List, ast.Tuple, ast.Subscript, ast.Call, ast.IfExp),
+    *(ast.Constant, ast.Name, ast.Load, ast.List, ast.Tuple, ast.Subscript, ast.Slice, ast.Call, ast.IfExp),
     *(ast.BinOp, ast.UnaryOp, ast.Not, ast.BoolOp, ast.And, ast.Or, ast.Compare, *_ARITHMETIC, *_COMPARISONS),
 )
 
@@ -125,6 +125,8 @@ def _evaluate(node: ast.expr, scope: Scope) -> Any:
             return [_evaluate(item, scope) for item in items]
         case ast.Subscript(value, index):
             return _evaluate(value, scope)[_evaluate(index, scope)]
+        case ast.Slice(start, stop, step):
+            return slice(*(part and _evaluate(part, scope) for part in (start, stop, step)))
         case ast.Call(ast.Name(name), arguments):
             return (_FUNCTIONS.get(name) or scope(name))(*(_evaluate(argument, scope) for argument in arguments))
         case ast.IfExp(test, body, otherwise):

@@ -10,10 +10,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from weightport.core.configs import plain_config
 from weightport.core.errors import RecipeError
+from weightport.core.names import closest
 from weightport.recipes.expressions import parse_expression
 from weightport.recipes.messages import choices
 from weightport.recipes.spec import ParamSpec, Scalar, Value, listed
+from weightport.storage.configs import load_config
 from weightport.tensors.checkpoint import Checkpoint
 from weightport.tensors.extras import lookup
 from weightport.tensors.tensor import Tensor
@@ -40,16 +43,15 @@ class Settings:
         if self._config is None:
             yield self._beside
 
+    def nearest(self, key: str) -> str | None:
+        return closest(key, [str(name) for place in self._places() if isinstance(place, Mapping) for name in place])
+
     @cached_property
     def _beside(self) -> Any:
         return self._source.config()
 
 
 def _as_mapping(config: Config) -> Mapping[str, Any]:
-    # Imported here, since the parsers are slow to import.
-    from weightport.core.configs import plain_config
-    from weightport.storage.configs import load_config
-
     if isinstance(config, str | os.PathLike):
         return load_config(config)
     if not isinstance(plain := config if isinstance(config, Mapping) else plain_config(config), Mapping):
@@ -125,8 +127,10 @@ class Params:
             return spec.default
         meaning = f" ({spec.help.rstrip('.')})" if spec.help else ""
         other_way = f", or a config that has {keys[-1]!r} (--config FILE)" if keys else ""
+        near = keys and self._settings.nearest(keys[-1])
         raise MissingParamError(
             f"the param {name!r}{meaning} has no value. Give --set {name}=VALUE (params= in Python){other_way}."
+            + (f" The nearest key in the config is {near!r}." if near else "")
         )
 
 

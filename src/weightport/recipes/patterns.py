@@ -2,12 +2,13 @@
 
 import ast
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import product
+from itertools import chain, islice, product
 from math import prod
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from weightport.core.errors import RecipeError
 from weightport.recipes.expressions import Expression, parse_expression
@@ -77,9 +78,25 @@ class Pattern(Struct, frozen=True, dict=True):
         return {(field.listed_in, min(field.captures)) for field in self._fields if field.listed_in}
 
     @property
+    def spans(self) -> frozenset[str]:
+        """The captures that may hold dots."""
+        return frozenset(name for field in self._fields if field.spans for name in field.captures)
+
+    @property
     def integers(self) -> frozenset[str]:
         """The captures that are used as numbers."""
         return frozenset(name for field in self._fields if not field.is_plain for name in field.captures)
+
+    def spanning(self, captures: Collection[str]) -> "Pattern":
+        """The same pattern, in which these captures may hold dots."""
+
+        def widened(part: str | Field) -> str | Field:
+            if isinstance(part, Field) and part.is_plain and not part.captures.isdisjoint(captures):
+                return replace(part, spans=True)
+            return part
+
+        members = tuple(tuple(tuple(map(widened, spelling)) for spelling in member) for member in self.members)
+        return Pattern(self.text, members)
 
     def __str__(self) -> str:
         return self.text
@@ -126,21 +143,32 @@ def _alternatives(text: str, params: Collection[str]) -> Iterator[list[_Slots]]:
 
 
 def _braces(inside: str, params: Collection[str]) -> _Slots:
-    if ends := _RANGE.fullmatch(inside):
-        numbers = range(int(ends[1]), int(ends[2]) + 1)[: MAX_SPELLINGS + 1]
-        if not numbers:
-            raise RecipeError(f"the range {{{inside}}} is empty.")
-        return [[str(number).zfill(len(ends[1]))] for number in numbers]
-    if ("," in inside or "|" in inside) and "(" not in inside:
-        return [[word.strip() for word in member.split("|")] for member in inside.split(",")]
+    if _RANGE.fullmatch(inside) or (("," in inside or "|" in inside) and "(" not in inside):
+        members = chain.from_iterable(_spelt_out(member.strip()) for member in inside.split(","))
+        return [[word.strip() for word in member.split("|")] for member in islice(members, MAX_SPELLINGS + 1)]
     written = _FIELD.fullmatch(inside)
     assert written is not None
-    formula = parse_expression(written["formula"])
+    try:
+        formula = parse_expression(written["formula"])
+    except RecipeError as error:
+        raise RecipeError(
+            f"in {{{inside[:60]}}}: {error} Braces hold a capture such as {{i}} or {{path...}}, whose name is no "
+            "Python keyword; a group such as {q,k,v}; or arithmetic such as {2*i+1}."
+        ) from error
     width = written["width"] and int(written["width"].rstrip("d") or 1)
     field = Field(formula, formula.names.difference(params), bool(written["span"]), width or None)
     if field.spans and not field.is_plain:
         raise RecipeError(f"{{{inside}}} must be a name followed by three dots, such as {{path...}}.")
     return [[field]]
+
+
+def _spelt_out(member: str) -> Iterable[str]:
+    """A member of a group, or the numbers of a range such as `00..11`."""
+    if not (ends := _RANGE.fullmatch(member)):
+        return [member]
+    if int(ends[1]) > int(ends[2]):
+        raise RecipeError(f"the range {{{member}}} is empty.")
+    return (str(number).zfill(len(ends[1])) for number in range(int(ends[1]), int(ends[2]) + 1))
 
 
 def _joined(parts: Sequence[str | Field]) -> Spelling:

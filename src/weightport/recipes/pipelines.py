@@ -45,9 +45,11 @@ class Pipeline(Struct, frozen=True, dict=True):
             ops.append(Tie())
             counts.append(outputs)
         if counts[-1] not in (0, outputs):
+            advice = "Join them with concat, stack or sum, or give each a name."
+            if counts[-1] < outputs:
+                advice = "Several groups in one pattern multiply out; to pair names one by one, list them."
             raise RecipeError(
-                f"the rule has {counts[-1]} tensors for {outputs} name{'s' * (outputs > 1)} in `to`. "
-                "Join them with concat, stack or sum, or give each a name."
+                f"the rule has {counts[-1]} tensors for {outputs} name{'s' * (outputs > 1)} in `to`. {advice}"
             )
         return cls(tuple(ops), tuple(counts), tuple(range(first_step, first_step + len(ops))))
 

@@ -1,6 +1,5 @@
 """The recipe as users hold it."""
 
-import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from weightport.core.arguments import as_patterns
 from weightport.core.errors import NotFoundError, RecipeError
 from weightport.recipes.document import MAX_BYTES, Document, parse_documents
 from weightport.recipes.messages import choices
@@ -18,7 +18,7 @@ from weightport.recipes.positions import rules_by_position
 from weightport.recipes.rules import Rule
 from weightport.recipes.stages import Stage
 from weightport.sources.open import open as open_source
-from weightport.storage.files import explained
+from weightport.storage.configs import read_text
 from weightport.storage.locations import local_path
 from weightport.storage.publish import publish_bytes
 from weightport.tensors.casts import Overflow
@@ -44,9 +44,9 @@ class Recipe(Struct, frozen=True):
         builtins = builtin_recipes()
         if isinstance(name_or_path, str) and (name := name_or_path.lower()) in builtins:
             return cls.from_text(_read(builtins[name]), name)
-        path = _path(name_or_path)
+        path = local_path(name_or_path)
         if not os.path.exists(path):
-            raise NotFoundError(f"{path} is neither a file nor a built-in recipe. {choices(path, builtins)}")
+            raise NotFoundError(f"{name_or_path} is neither a file nor a built-in recipe. {choices(path, builtins)}")
         return cls.from_text(_read(path), path.stem, str(path))
 
     @classmethod
@@ -119,7 +119,7 @@ class Recipe(Struct, frozen=True):
         """
         if not isinstance(params, Mapping | None):
             raise RecipeError(f'params must be a mapping such as {{"heads": 12}}, not {params!r}.')
-        patterns = _patterns(allow_unused)
+        patterns = as_patterns(allow_unused, "allow_unused", RecipeError)
         checkpoint = open_source(source)
         try:
             return Planner(checkpoint, params or {}, config, overflow, patterns).plan(self.stages)
@@ -129,7 +129,7 @@ class Recipe(Struct, frozen=True):
             raise
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        publish_bytes(_path(path), self.text.encode())
+        publish_bytes(local_path(path), self.text.encode())
 
     def __str__(self) -> str:
         return self.text
@@ -168,25 +168,5 @@ def builtin_recipes() -> dict[str, Path]:
     return dict(sorted((path.stem, path) for path in _BUILTIN.iterdir() if path.suffix == ".yaml"))
 
 
-def _path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise RecipeError(f"A recipe's file is named by a str or a Path, not by a {type(path).__name__}.")
-    return local_path(path)
-
-
-def _patterns(given: object) -> list[str]:
-    patterns = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise RecipeError(f'allow_unused must be fnmatch patterns such as ["pooler.*"], not {given!r}.')
-    return list(map(str, patterns))
-
-
 def _read(path: Path) -> str:
-    with explained("read", path), path.open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise RecipeError(f"{path} is not a recipe: it is larger than {MAX_BYTES:,} bytes.")
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise RecipeError(f"{path} is not a recipe: it is not UTF-8 text.") from error
+    return read_text(path, MAX_BYTES, "recipe", RecipeError)

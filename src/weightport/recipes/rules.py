@@ -47,12 +47,13 @@ class Rule(Struct, frozen=True):
     @classmethod
     def parse(cls, spec: RuleSpec, params: Collection[str], where: str, index: int, guessed: bool) -> "Rule":
         action, source = _action(spec, params)
-        target = None if spec.to is UNSET else Pattern.parse(spec.to, params)
-        pipeline = Pipeline.parse(spec.ops, source, target)
+        # `{path}` in `to` holds the dots of `{path...}` in `from`, and the inverse must read it so.
+        target = None if spec.to is UNSET else Pattern.parse(spec.to, params).spanning(source.spans)
+        pipeline = Pipeline.parse(listed(spec.ops), source, target)
         stated = None
         if spec.inverse is not None:
             # Numbered after the written ops, so that these find no notes that were meant for others.
-            stated = Pipeline.parse(spec.inverse, target or source, target and source, first_step=len(pipeline.ops))
+            stated = Pipeline.parse(listed(spec.inverse), target or source, target and source, len(pipeline.ops))
         rule = cls(
             where,
             index,
@@ -77,9 +78,8 @@ class Rule(Struct, frozen=True):
             raise RecipeError(f"every name in {self.source.text!r} must have the same captures.")
         for condition in self.when + self.expect:
             for name in condition.names.difference(known, params, TENSOR_FACTS):
-                raise RecipeError(
-                    f"a condition uses the unknown {name!r}. {choices(name, [*known, *params, *TENSOR_FACTS])}"
-                )
+                advice = choices(name, [*known, *params, *TENSOR_FACTS])
+                raise RecipeError(f"a condition uses the unknown {name!r}. {advice} Text needs quotes.")
         for op in self.pipeline.stacks:
             if (op.over in known) != isinstance(op, Stack) or not self.target:
                 raise RecipeError(f"for `{op}`, {{{op.over}}} must be on one side of the rule, and only there.")
@@ -151,8 +151,8 @@ def _comparison(name: str, value: Value) -> str:
     """`name: value` in a condition, as an expression. A list means any of its items, except for a shape."""
     if name == "shape" and isinstance(value, list):
         return f"fits(shape, [{', '.join('null' if size in (None, -1) else str(size) for size in value)}])"
-    if name == "ndim" and not all(isinstance(rank, int) for rank in (value if isinstance(value, list) else [value])):
+    if name == "ndim" and not all(isinstance(rank, int) for rank in listed(value)):
         raise RecipeError(f"`ndim` is a number, never {value!r}. Write a comparison as text: `when: ndim > 1`.")
     if name == "dtype":
-        value = [dtype_of(item).name for item in (value if isinstance(value, list) else [value])]
+        value = [dtype_of(item).name for item in listed(value)]
     return f"{name} in {value!r}" if isinstance(value, list) else f"{name} == {value!r}"

@@ -15,8 +15,9 @@ def recipe_schema() -> dict[str, Any]:
     forms = {name: {"anyOf": _forms(name, arguments[name])} for name in OPS}
     one_key = {"type": "object", "properties": forms, "additionalProperties": False, "maxProperties": 1}
     definitions["Op"] = {"anyOf": [{"enum": bare}, one_key]}
+    op = {"$ref": "#/$defs/Op"}
     for key in ("ops", "inverse"):
-        definitions["RuleSpec"]["properties"][key] = {"type": "array", "items": {"$ref": "#/$defs/Op"}}
+        definitions["RuleSpec"]["properties"][key] = {"anyOf": [op, {"type": "array", "items": op}]}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **root, "$defs": definitions}
 
 

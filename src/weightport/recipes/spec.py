@@ -10,12 +10,12 @@ Scalar = bool | int | float | str | None
 Value = Scalar | list[Scalar]
 Names = str | Annotated[list[str], Meta(min_length=1)]
 Conditions = str | list[str] | dict[str, Value]
-Ops = Annotated[list[Any], Meta(max_length=32)]
+Ops = str | dict[str, Any] | Annotated[list[Any], Meta(max_length=32)]
 
 
-def listed(value: str | list[str]) -> list[str]:
+def listed(value: Any) -> list[Any]:
     """Where a recipe takes a list, one item may stand alone."""
-    return [value] if isinstance(value, str) else value
+    return value if isinstance(value, list) else [value]
 
 
 class ParamSpec(Struct, frozen=True, forbid_unknown_fields=True):

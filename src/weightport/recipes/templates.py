@@ -84,6 +84,12 @@ class Template:
         fitting = ((name, self._captures(found.groups())) for name in names if (found := fullmatch(name)))
         return {name: captures for name, captures in fitting if captures is not None}
 
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether a name could be cut into the captures in several ways, as `a_b_c` can for `{x}_{y}`."""
+        outline = "".join("." * ("." in part) if isinstance(part, str) else "*" for part in self._parts)
+        return "**" in outline or sum(field.spans for _, field in self._fields) > 1
+
     def _captures(self, texts: tuple[str, ...]) -> Captures | None:
         captures: Captures = {}
         for (capture, _, convert), text in zip(self._readers, texts, strict=True):

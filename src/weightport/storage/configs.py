@@ -5,11 +5,13 @@ import os
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from weightport.core import trees
+from weightport.core.arguments import as_patterns
 from weightport.core.configs import MAX_CONFIG_BYTES, SYNTAX_OF_SUFFIX, format_config, parse_config
-from weightport.core.errors import ConfigError
+from weightport.core.errors import ConfigError, WeightportError
 from weightport.storage.addresses import Address
 from weightport.storage.files import explained
 from weightport.storage.locations import local_path
@@ -23,22 +25,26 @@ def load_config(path: Address, *, paths: str | Iterable[str] = (), root: Address
     relative ones taken from `root` (by default the config's own folder).
     """
     file = local_path(path)
-    with explained("read", file), open(file, "rb") as stream:
-        data = stream.read(MAX_CONFIG_BYTES + 1)
-    if len(data) > MAX_CONFIG_BYTES:
-        raise ConfigError(f"{file} is no config: it has over {MAX_CONFIG_BYTES:,} bytes.")
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{file}: line {line} is not UTF-8 text. Save the file as UTF-8.") from error
-    config = parse_config(text, file.suffix, str(file))
-    patterns = [paths] if isinstance(paths, str) else list(paths)
+    config = parse_config(read_text(file, MAX_CONFIG_BYTES, "config", ConfigError), file.suffix, str(file))
+    patterns = as_patterns(paths, "paths", ConfigError)
     if root is not None and not patterns:
         raise ConfigError('`root` needs `paths`, the keys to resolve against it, such as paths=["data.*_dir"].')
     for pattern in patterns:
         _resolve_matching(config, pattern, file.parent if root is None else root, str(file))
     return config
+
+
+def read_text(file: Path, limit: int, what: str, error: type[WeightportError]) -> str:
+    """A small file that a person wrote, in any Unicode encoding."""
+    with explained("read", file), open(file, "rb") as stream:
+        data = stream.read(limit + 1)
+    if len(data) > limit:
+        raise error(f"{file} is not a {what}: it is larger than {limit:,} bytes.")
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as cause:
+        line = data.count(b"\n", 0, cause.start) + 1
+        raise error(f"{file}: line {line} is not UTF-8 text. If it is a {what}, save it as UTF-8.") from cause
 
 
 def _resolve_matching(config: dict[Any, Any], pattern: str, root: Address, where: str) -> None:

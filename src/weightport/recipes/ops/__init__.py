@@ -21,6 +21,21 @@ SYNONYMS = {
     "size": ("to",),
     "epsilon": ("eps",),
 }
+# What to write for other libraries' functions.
+_INSTEAD = {
+    "t permute swapaxes moveaxis": "transpose",
+    "squeeze": "rearrange: 1 ... -> ...",
+    "unsqueeze expand_dims": "rearrange: ... -> 1 ...",
+    "view flatten": "reshape",
+    "cat concatenate": "concat",
+    "chunk": "split",
+    "unbind": "unstack",
+    "astype to": "cast",
+    "mul multiply div divide": "scale",
+    "add sub subtract": "shift",
+    "tile expand repeat_interleave": "repeat",
+    "narrow select": "slice",
+}
 # A lone value is the first argument, unless its type shows that another is meant.
 LONE: dict[tuple[str, type], str] = {("split", list): "sizes", ("stack", str): "over", ("unstack", str): "over"}
 
@@ -32,16 +47,23 @@ def parse_op(written: Any) -> Op:
     if isinstance(written, str):
         written = {written: None}
     if not isinstance(written, dict) or len(written) != 1:
-        raise RecipeError(f"{written!r} is not an op. Write each as its own list item: `- transpose`, `- concat: 0`.")
+        raise RecipeError(
+            f"{written!r} is not an op. Write each as its own list item, with its arguments indented or in braces: "
+            "`- transpose`, `- slice: {axis: 1, start: 2}`."
+        )
     ((name, arguments),) = written.items()
     if name not in OPS:
-        raise RecipeError(f"there is no op {name!r}. {choices(name, OPS)}")
+        instead = next((f"Write `{op}`." for names, op in _INSTEAD.items() if str(name).lower() in names.split()), None)
+        raise RecipeError(f"there is no op {name!r}. {instead or choices(name, OPS)}")
     arguments = _arguments(name, arguments)
     try:
         op = msgspec.convert(arguments, OPS[name])
         only = msgspec.convert(arguments.get("only"), int | list[int] | None)
     except msgspec.ValidationError as error:
-        raise RecipeError(f"in `{name}`: {str(error).replace('$.', '').rstrip('.')}.") from error
+        problem = str(error).replace("$.", "").rstrip(".")
+        if not isinstance(error.__cause__, ValueError):
+            problem += f". Its arguments are {', '.join(defaults_of(OPS[name]))}"
+        raise RecipeError(f"in `{name}`: {problem}.") from error
     return op if only is None else groups.Only(op, [only] if isinstance(only, int) else only)
 
 

@@ -28,7 +28,7 @@ class Rearrange(BuiltinOp, frozen=True, dict=True):
     def __post_init__(self) -> None:
         left, right = (set(names_in(side)) for side in sides(self.pattern))
         if odd := self._unpaired(left, right):
-            raise ValueError(f"{as_written(min(odd))!r} is on one side of {self.pattern!r} only")
+            raise ValueError(f"{as_written(min(odd))!r} is on one side of {self.pattern!r} only; spaces part the axes")
         if odd := self.sizes.keys() - left - right:
             raise ValueError(f"{self.pattern!r} has no axis {min(odd)!r}")
 

@@ -35,6 +35,8 @@ class Concat(BuiltinOp, frozen=True):
         return 1
 
     def apply_group(self, tensors: list[Tensor], context: Context) -> list[Tensor]:
+        if any(tensor.ndim != tensors[0].ndim for tensor in tensors):
+            raise ValueError("their ranks differ; to join weights and biases apart, write {kind} for {weight,bias}")
         found = [tensor.shape[axis_of(tensor, self.axis)] for tensor in tensors]
         joined = derived.concat(tensors, self.axis)
         if self.sizes is None:
@@ -215,6 +217,8 @@ class Only(BuiltinOp, frozen=True):
         chosen = len(self.members)
         if getattr(self.op, "over", None) or isinstance(self.op, Stack) or self.op.count(chosen, 0) != chosen:
             raise RecipeError(f"`{self.op.name}` joins or parts tensors, so it cannot have `only`.")
+        if inputs == 1 and self.members != [0]:
+            raise RecipeError(f"`{self}` has one tensor to work on. To make a changed copy too, add a `read` rule.")
         if len(set(self.members).intersection(range(inputs))) != chosen or not chosen:
             raise RecipeError(f"in `{self}`, `only` must list some of the {inputs} tensors, counting from 0.")
         return inputs

@@ -20,7 +20,9 @@ class Transpose(BuiltinOp, frozen=True):
 
     def apply(self, tensor: Tensor, context: Context) -> Tensor:
         if self.axes is None and tensor.ndim != 2:
-            raise ValueError("it is no matrix; for other ranks list the axes, or use rearrange")
+            raise ValueError("it is no matrix; list the axes for other ranks, or pass it by with `when: {ndim: 2}`")
+        if self.axes is not None and len(self.axes) != tensor.ndim:
+            raise ValueError(f"list all its {tensor.ndim} axes in their new order, not only two to swap")
         return tensor.transpose(self.axes and [axis_of(tensor, axis) for axis in self.axes])
 
     def inverse(self) -> Op:

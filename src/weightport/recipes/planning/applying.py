@@ -1,6 +1,5 @@
 """Applying one stage of a recipe to named tensors."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import count
 
@@ -8,12 +7,12 @@ from msgspec import Struct
 
 from weightport.core.errors import RecipeError
 from weightport.core.limits import MAX_TENSORS
-from weightport.core.names import closest, listing
 from weightport.recipes.context import Context, Environment
 from weightport.recipes.messages import citing
 from weightport.recipes.ops.checked import agreed
 from weightport.recipes.ops.fresh import Extra
 from weightport.recipes.params import Params
+from weightport.recipes.planning.complaints import mismatch
 from weightport.recipes.planning.completeness import Matches, check_lists, check_uniform
 from weightport.recipes.planning.matching import BoundRule, Names
 from weightport.recipes.record import KEPT, Memo
@@ -110,31 +109,8 @@ class Application:
                 self._drop([name], KEPT)
             elif not isinstance(self._tensors[name], Extra):
                 (self.unused if may_leave(name) else stray).append(name)
-        problems = [self._idle(bound, origin) for bound in idle[:5]]
-        if idle[5:]:
-            problems.append(f"{len(idle) - 5} more rules match nothing. Is this the right recipe for the source?")
-        if stray:
-            problems.append(
-                f"{self.stage.document.origin}: no rule takes {len(stray):,} of the tensors in {origin}:\n"
-                f"{listing(stray)}\nAdd a rule or a `drop` for them."
-            )
-        if problems:
-            raise RecipeError("\n".join(problems))
-
-    def _idle(self, bound: BoundRule, origin: str) -> str:
-        rule = bound.rule
-        if not rule.when and bound.precisions(Names(self._tensors)):
-            return f"{rule.where}: {rule.source.text!r} matches nothing that earlier rules have left. Move it up."
-        spellings = re.split(r" \| |, ", rule.source.text)[:4]
-        near = next(filter(None, (closest(text, sorted(self._waiting) or self._tensors) for text in spellings)), None)
-        conditions = f" where {' and '.join(condition.text for condition in rule.when)}" if rule.when else ""
-        hint = f" The nearest name is {near!r}." if near else ""
-        if any("*" in part for spelling in rule.source.spellings for part in spelling if isinstance(part, str)):
-            hint = " A * is plain text: {x} stands for one segment, and {x...} for several."
-        return (
-            f"{rule.where}: {rule.source.text!r} matches nothing in {origin}{conditions}.{hint} "
-            "Correct the rule, or mark it `optional: true`."
-        )
+        if idle or stray:
+            raise mismatch(self.stage, idle, stray, self._tensors, origin)
 
     def _guard_twins(self, bound: BoundRule, contexts: list[Context]) -> None:
         """Have the tensor that stays check, as it is read, that the dropped one was its copy."""
@@ -184,7 +160,9 @@ class Application:
             if (other := self.made.setdefault(name, made)) is not made:
                 first, second = (repr(one.sources[0]) if one.sources else "a new tensor" for one in (other, made))
                 how = other.rule.where if other.rule else "kept as it is"
-                raise RecipeError(f"both {first} ({how}) and {second} would be named {name!r}.")
+                lacking = min(made.memo.captures, default="") if other.rule is made.rule else ""
+                advice = f" Use {{{lacking}}} in `to`, or `stack` over it." if lacking else ""
+                raise RecipeError(f"both {first} ({how}) and {second} would be named {name!r}.{advice}")
 
     def _put_in_order(self) -> None:
         """Follow the order of the source, so that it is read from front to back. New tensors come last."""

@@ -85,7 +85,7 @@ class Unrecorded(Application):
     def _find(self, bound: BoundRule, names: Names) -> list[Context]:
         contexts = super()._find(bound, names)
         if bound.rule.target is not None:
-            precisions = bound.precisions(names)
+            precisions = bound.precisions(names, bound.rule.source)
             for name in precisions.keys() & self._claims.keys():
                 earlier, precision = self._claims[name]
                 if precisions[name] >= precision and bound.filters == earlier.filters:

@@ -133,9 +133,9 @@ class BoundRule:
             return False
         return not any(self._first_unmet(self.filters, result) for result in results)
 
-    def precisions(self, names: Names) -> dict[str, int]:
-        """For each name that fits the rule's patterns, taken or not, how many of its characters they spell out."""
-        templates = chain.from_iterable(self.templates(self.rule.source))
+    def precisions(self, names: Names, pattern: Pattern) -> dict[str, int]:
+        """For each name that fits a pattern, taken or not, how many of its characters the pattern spells out."""
+        templates = chain.from_iterable(self.templates(pattern))
         return {name: sum(map(len, one.literals)) for one in templates for name in one.match(names.candidates(one))}
 
     def run(self, contexts: list[Context]) -> list[Context]:
@@ -178,12 +178,28 @@ class BoundRule:
         if lost := sorted(self.rule.source.captures - target.captures - self.rule.stacked):
             for context in contexts:
                 context.memo = replace(context.memo, captures={name: context.captures[name] for name in lost})
-        return _rendered([spellings[0] for spellings in members], contexts)
+        templates = [spellings[0] for spellings in members]
+        names = _rendered(templates, contexts)
+        if templates[0].is_ambiguous:
+            _note_misreadings(templates[0], names[:: len(templates)], contexts)
+        return names
 
 
 def _rendered(templates: list[Template], contexts: list[Context]) -> list[str]:
     captures = [context.captures for context in contexts]
     return list(chain.from_iterable(zip(*(template.render(captures) for template in templates), strict=True)))
+
+
+def _note_misreadings(template: Template, names: list[str], contexts: list[Context]) -> None:
+    """Record the captures that the inverse would read wrongly from a new name."""
+    try:
+        readings = template.match(names)
+    except RecipeError:  # It has a field that cannot be read at all, which an inverse will say.
+        return
+    for name, context in zip(names, contexts, strict=True):
+        read = readings.get(name, {})
+        if wrong := {key: context.captures[key] for key in read if read[key] != context.captures[key]}:
+            context.memo = replace(context.memo, captures=context.memo.captures | wrong)
 
 
 def _old_names(members: _Members, pattern: Pattern, contexts: list[Context]) -> list[str]:
@@ -213,7 +229,7 @@ def _incomplete(members: _Members, captures: Captures, entries: list[_Entry]) ->
         if present.setdefault(member, name) != name:
             return RecipeError(
                 f"both {present[member]!r} and {name!r} are present, and the rule takes them for spellings of one "
-                "tensor. Drop the stale one in an earlier rule."
+                "tensor. Drop the stale one in an earlier rule; or, if they are two tensors, write {a,b} for {a|b}."
             )
     absent = next(spellings[0] for member, spellings in enumerate(members) if member not in present)
     return RecipeError(
