@@ -12,6 +12,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import tensorstore
+from flax import serialization
 from hypothesis import given
 from hypothesis import strategies as st
 from orbax.checkpoint._src.serialization import tensorstore_utils
@@ -174,6 +175,30 @@ def test_the_oldest_layout_has_only_a_msgpack_tree(tmp_path):
     for name in ("_METADATA", "_CHECKPOINT_METADATA"):
         (tmp_path / "a" / name).unlink()
     assert_same(wp.open(tmp_path / "a").tree(), {"w": distinct(3), "b": distinct(2), "step": 4})
+
+
+@each_layout
+def test_a_bare_array(tmp_path, layout):
+    save(tmp_path / "a", distinct(3), **layout)
+    assert_same(wp.open(tmp_path / "a").tree(), distinct(3))
+
+
+def test_t5x_keeps_specs_of_gzipped_arrays_in_its_tree(tmp_path):
+    kernel, metadata = distinct(6, 4), {"compressor": {"id": "gzip"}, "shape": [6, 4], "chunks": [3, 4]}
+
+    def spec(path):
+        return {"driver": "zarr", "dtype": "float32", "kvstore": {"driver": "file", "path": path}, "metadata": metadata}
+
+    step = tmp_path / "checkpoint_7"
+    tensorstore.open(spec(f"{step}/target.kernel"), create=True).result().write(kernel).result()
+    target = {"kernel": tensorstore.Spec(spec("target.kernel")).to_json(), "bias": distinct(4)}
+    (step / "checkpoint").write_bytes(serialization.to_bytes({"version": 3, "target": target}))
+    assert_same(wp.open(tmp_path).tree(), {"version": 3, "target": {"kernel": kernel, "bias": distinct(4)}})
+    with pytest.raises(wp.WeightportError, match="Open its folder"):
+        wp.open(step / "checkpoint")
+    os.truncate(step / "target.kernel" / "1.0", 30)
+    with pytest.raises(wp.WeightportError, match="truncated"):
+        wp.open(step).arrays()
 
 
 def test_an_array_name_cannot_leave_the_folder(tmp_path):

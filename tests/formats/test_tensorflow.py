@@ -6,6 +6,8 @@ tf.raw_ops.SaveV2(
     shape_and_slices=["200 3 0,70:-", "200 3 70,130:0,1", "200 3 70,130:1,2", "", "", ""],
     tensors=[W[:70], W[70:, :1], W[70:, 1:], True, tf.constant([1.5, -2], tf.bfloat16), "text"],
 )
+
+`data/narrow` has [0, 1, 1] in each of the types that name its tensors.
 """
 
 import shutil
@@ -43,6 +45,11 @@ def test_opens_by_index_prefix_or_folder(name):
     with wp.open(SLICED / name) as checkpoint:
         assert_same(checkpoint.arrays(), EXPECTED)
         assert (checkpoint.format, list(checkpoint.extras)) == ("tf-bundle", ["note"])
+
+
+def test_types_narrower_than_a_byte_take_one_each():
+    expected = {name: np.array([0, 1, 1], getattr(ml_dtypes, name)) for name in ("int2", "uint2", "float4_e2m1fn")}
+    assert_same(wp.open(SLICED.with_name("narrow")).arrays(), expected)
 
 
 def test_a_saved_model_gives_its_variables(tmp_path):

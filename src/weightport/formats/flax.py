@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.msgpack import Ext, encode
 
+from weightport.core import trees
 from weightport.core.dtypes import DTYPES, DType
 from weightport.core.errors import FormatError
 from weightport.engine.layout import Layout
@@ -24,6 +25,8 @@ from weightport.tensors.skeleton import with_skeleton
 from weightport.tensors.strided import Stored, check_shape
 from weightport.tensors.tensor import Tensor
 
+TREE_FILE = "checkpoint"  # In the folders of T5X and of old Orbax: the tree, without its large arrays.
+
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
 _ARRAY_START = re.compile(rb"\x01\x93[\x90-\x9f]")  # The code, a list of three, and the shape.
 _DESCRIPTION = re.compile(
@@ -34,6 +37,7 @@ _DESCRIPTION = re.compile(
 _TUPLE = 4  # Orbax's addition.
 _NOTE = ord("w")  # Our metadata. Flax passes over extension codes that it does not know.
 _CHUNKED = "__msgpack_chunked_array__"
+_PLACEHOLDER = "PLACEHOLDER://"
 _MAX_CHUNK_BYTES = 1 << 30
 _FOREIGN_LEAVES = {"weight", "w"}  # People keep torch's and Haiku's trees in these files too.
 
@@ -41,8 +45,25 @@ _FOREIGN_LEAVES = {"weight", "w"}  # People keep torch's and Haiku's trees in th
 def read(file: File, request: Request) -> Checkpoint:
     unpacker = TreeUnpacker(file)
     tree = unpacker.document()
+    if request.location.name == TREE_FILE and any(reference(leaf) for _, leaf in leaves(tree, file.name).values()):
+        raise FormatError(f"{file.name} is only the tree of an Orbax or T5X checkpoint. Open its folder.")
     checkpoint = Checkpoint.from_tree(tree, file.name, format="flax-msgpack")
     return replace(checkpoint, metadata=unpacker.note or implied_metadata(checkpoint))
+
+
+def reference(node: Any) -> str | None:
+    """The name of the array that a node in a TREE_FILE stands for, if it is a placeholder or a tensorstore spec."""
+    match node:
+        case str() if node.startswith(_PLACEHOLDER):
+            return node.removeprefix(_PLACEHOLDER)
+        case {"driver": "zarr", "kvstore": dict(store)}:
+            return str(node.get("path") or store.get("path")).rstrip("/")
+    return None
+
+
+def leaves(tree: Any, where: str) -> dict[str, tuple[trees.TreePath, Any]]:
+    """A TREE_FILE's tree, flattened no further than to its references."""
+    return trees.flatten(tree, lambda node: None if reference(node) else trees.plain_children(node), where)
 
 
 def implied_metadata(checkpoint: Checkpoint) -> dict[str, str]:

@@ -1,5 +1,7 @@
 """One chunk of a zarr array as a tensor. Orbax often makes a whole array one chunk, so it is decompressed as read."""
 
+import gzip
+import zlib
 from collections.abc import Callable
 from functools import lru_cache, partial
 
@@ -30,12 +32,12 @@ class Chunk(Stored):
 class ChunkFile(File):
     """The `size` plain bytes of the chunk whose stored bytes `open_stored()` gives."""
 
-    def __init__(self, open_stored: Callable[[], File], size: int, name: str, is_compressed: bool) -> None:
-        self.open_stored, self._is_compressed = open_stored, is_compressed
+    def __init__(self, open_stored: Callable[[], File], size: int, name: str, compression: str | None) -> None:
+        self.open_stored, self.compression = open_stored, compression
         self.size, self.name = size, name
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        if self._is_compressed:
+        if self.compression:
             _stream(self).read_into(offset, buffer)
         elif (stored := self.open_stored()).size == self.size:
             stored.read_into(offset, buffer)
@@ -57,8 +59,11 @@ def release_streams() -> None:
 
 
 def _decompressing(chunk: ChunkFile) -> Fill:
-    zstd = zstandard()
-    stream = zstd.ZstdDecompressor().stream_reader(chunk.open_stored().stream(), 1 << 20, read_across_frames=True)
+    zstd, stored = zstandard(), chunk.open_stored().stream()
+    if chunk.compression == "gzip":
+        stream = gzip.GzipFile(fileobj=stored)
+    else:
+        stream = zstd.ZstdDecompressor().stream_reader(stored, 1 << 20, read_across_frames=True)
 
     def fill(buffer: memoryview) -> None:
         try:
@@ -66,7 +71,7 @@ def _decompressing(chunk: ChunkFile) -> Fill:
                 buffer = buffer[count:]
             if buffer or (stream.tell() == chunk.size and stream.read(1)):
                 raise chunk.damaged(f"it does not decompress to {chunk.size:,} bytes")
-        except zstd.ZstdError as error:
+        except (zstd.ZstdError, zlib.error, gzip.BadGzipFile, EOFError) as error:
             raise chunk.damaged(error) from error
 
     return fill

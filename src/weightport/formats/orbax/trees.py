@@ -1,4 +1,4 @@
-"""One saved tree: its structure from `_METADATA` or, in old checkpoints, from a msgpack file."""
+"""One saved tree: its structure from `_METADATA` or, in old checkpoints and in T5X's, from a msgpack file."""
 
 from contextlib import ExitStack
 from functools import cached_property
@@ -9,16 +9,15 @@ import msgspec
 from weightport.core import trees
 from weightport.core.errors import FormatError
 from weightport.core.limits import MAX_DEPTH, check_limit
-from weightport.formats.flax import TreeUnpacker
+from weightport.formats import flax
 from weightport.formats.orbax import ocdbt
 from weightport.formats.orbax.chunks import release_streams
 from weightport.formats.orbax.stores import Store
 from weightport.formats.orbax.zarr import Arrays
 from weightport.storage.locations import Location
 
-METADATA, AGGREGATE = "_METADATA", "checkpoint"
+METADATA, AGGREGATE = "_METADATA", flax.TREE_FILE
 _STRINGS = "_strings.json"
-_PLACEHOLDER = "PLACEHOLDER://"
 _SEQUENCE_KEY = 1
 _EMPTY_VALUES: dict[str, Any] = {"None": type(None), "Dict": dict, "List": list, "Tuple": tuple, "NamedTuple": tuple}
 
@@ -63,7 +62,7 @@ class _Tree:
 
     def read(self) -> Any:
         if self._metadata is None:
-            return trees.unflatten((path, self._placed(leaf)) for path, leaf in self._aggregate.values())
+            return trees.unflatten((path, self._resolved(leaf)) for path, leaf in self._aggregate.values())
         leaves = {self._path(leaf): leaf.value_metadata for leaf in self._metadata.tree_metadata.values()}
         if any(path[:depth] in leaves for path in leaves for depth in range(len(path))):
             raise FormatError(f"{self._folder.child(METADATA)} is damaged: one path is both a leaf and a branch.")
@@ -80,16 +79,15 @@ class _Tree:
         if value.value_type in _EMPTY_VALUES:
             return _EMPTY_VALUES[value.value_type]()
         if value.skip_deserialize:
-            return self._entry(self._aggregate, name, AGGREGATE)[1]
+            return self._resolved(self._entry(self._aggregate, name, AGGREGATE)[1])
         if value.value_type == "string":
             return self._entry(self._strings, name, _STRINGS)
         tensor = self._arrays.tensor(name)
         return tensor.numpy().item() if value.value_type == "scalar" and not tensor.shape else tensor
 
-    def _placed(self, leaf: Any) -> Any:
-        if not isinstance(leaf, str) or not leaf.startswith(_PLACEHOLDER):
+    def _resolved(self, leaf: Any) -> Any:
+        if (name := flax.reference(leaf)) is None:
             return leaf
-        name = leaf.removeprefix(_PLACEHOLDER)
         return self._strings[name] if name in self._strings else self._arrays.tensor(name)
 
     def _entry(self, entries: dict[str, Any], name: str, file: str) -> Any:
@@ -101,7 +99,7 @@ class _Tree:
     def _aggregate(self) -> dict[str, tuple[trees.TreePath, Any]]:
         file = self._folder.child(AGGREGATE).open()
         self._opened.callback(file.close)
-        return trees.flatten(TreeUnpacker(file).document(), where=file.name)
+        return flax.leaves(flax.TreeUnpacker(file).document(), file.name)
 
     @cached_property
     def _strings(self) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""zarr arrays as Orbax writes them: version 2, or version 3 with shards; plain or zstd."""
+"""zarr arrays as Orbax and T5X write them: version 2, or version 3 with shards; plain, zstd or gzip."""
 
 import json
 import struct
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from math import prod
+from posixpath import join
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ class _Array:
     chunk: Shape | None
     """If that is a shard, the chunks in it."""
     key: Callable[[Shape], str]
-    is_compressed: bool
+    compression: str | None
     big_endian: bool
     may_omit_zeros: bool
 
@@ -62,14 +63,14 @@ class Arrays:
         if self._stores_zeros or not array.may_omit_zeros or self._store.index is None:
             return False
         cells = product(*map(range, _grid(array.shape, array.cell)))
-        return not any(f"{name}/{array.key(position)}" in self._store for position in cells)
+        return not any(join(name, array.key(position)) in self._store for position in cells)
 
     def _describe(self, name: str) -> _Array:
         where = self._store.folder
-        key = next((key for key in _DESCRIPTIONS if f"{name}/{key}" in self._store), None)
+        key = next((key for key in _DESCRIPTIONS if join(name, key) in self._store), None)
         if key is None:
             raise FormatError(f"{where} lacks the array {name!r} that its tree lists. Copy the whole folder again.")
-        file = self._store.opener(f"{name}/{key}")()
+        file = self._store.opener(join(name, key))()
         check_limit(file.size, _MAX_DESCRIPTION_BYTES, "bytes of JSON", file.name)
         try:
             array = _DESCRIPTIONS[key](json.loads(file.read(0, file.size)))
@@ -86,7 +87,7 @@ class Arrays:
         return array
 
     def _cell(self, name: str, array: _Array, position: Shape) -> Tensor:
-        key = f"{name}/{array.key(position)}"
+        key = join(name, array.key(position))
         if key not in self._store:
             return self._absent(key, array, array.cell, is_listed_as_empty=False)
         if array.chunk is None:
@@ -111,7 +112,7 @@ class Arrays:
 
     def _chunk(self, key: str, array: _Array, shape: Shape, open_stored: Callable[[], File]) -> Tensor:
         size = prod(shape) * array.type.itemsize
-        file = ChunkFile(open_stored, size, f"{self._store.folder} ({key})", array.is_compressed)
+        file = ChunkFile(open_stored, size, f"{self._store.folder} ({key})", array.compression)
         return Chunk(file, 0, shape, array.type, big_endian=array.big_endian)
 
     def _absent(self, key: str, array: _Array, shape: Shape, is_listed_as_empty: bool) -> Tensor:
@@ -147,7 +148,7 @@ def _tiled(shape: Shape, tile: Shape, tile_at: Callable[[Shape], Tensor], positi
 
 def _describe_v2(zarray: Any) -> _Array:
     compressor = (zarray["compressor"] or {}).get("id")
-    if zarray["order"] != "C" or zarray.get("filters") or compressor not in (None, "zstd"):
+    if zarray["order"] != "C" or zarray.get("filters") or compressor not in (None, "zstd", "gzip"):
         raise ValueError(f"order {zarray['order']}, filters {zarray.get('filters')}, compressor {compressor}")
     code, separator = zarray["dtype"], zarray.get("dimension_separator", ".")
     return _Array(
@@ -156,7 +157,7 @@ def _describe_v2(zarray: Any) -> _Array:
         cell=tuple(zarray["chunks"]),
         chunk=None,
         key=lambda position: separator.join(map(str, position)) or "0",
-        is_compressed=compressor is not None,
+        compression=compressor,
         big_endian=code.startswith(">"),
         may_omit_zeros=zarray["fill_value"] == 0,  # With none, every chunk is written.
     )
@@ -180,7 +181,7 @@ def _describe_v3(description: Any) -> _Array:
         cell=tuple(description["chunk_grid"]["configuration"]["chunk_shape"]),
         chunk=chunk,
         key=lambda position: separator.join(["c", *map(str, position)]),
-        is_compressed="zstd" in names,
+        compression="zstd" if "zstd" in names else None,
         big_endian=codecs[0].get("configuration", {}).get("endian") == "big",
         may_omit_zeros=description["fill_value"] in (0, [0, 0]),
     )
