@@ -54,6 +54,7 @@ mx.save_safetensors(target, weights)
 @dataclass(frozen=True)
 class Job:
     title: str
+    input: str
     shapes: Shapes
     recipe: str = ""
     dtype: str = ""
@@ -65,22 +66,29 @@ class Job:
 
 DECODER = decoder_shapes()
 TINY = {f"model.layers.{i // 100}.experts.{i % 100}.weight": (8, 16) for i in range(100_000)}
+WIDE = decoder_shapes(3, 4096, 14336, 1000)
+KERNELS = {f"conv{i}": (512, 512, 3, 3) for i in range(280)}
+SMALL_KERNELS = {f"conv{i}": (64, 64, 3, 3) for i in range(10_000)}
 JOBS = {
-    "transpose": Job("rename and transpose every matrix", DECODER, "transpose"),
-    "cast": Job("cast to float16", DECODER, dtype="float16"),
-    "torch": Job("torch file to safetensors", DECODER, suffix=".pt", peers=("torch",)),
-    "cold": Job("transpose, cold cache", DECODER, "transpose", cold=True),
-    "small": Job("transpose a 1 MB file", decoder_shapes(2, 128, 352, 1000), "transpose"),
-    "tiny": Job("copy 100,000 tiny tensors", TINY),
-    "tiny-transpose": Job("transpose 100,000 tiny tensors", TINY, "transpose"),
-    "tiny-cast": Job("cast 100,000 tiny tensors", TINY, dtype="float16"),
-    "primes": Job("transpose prime sizes", decoder_shapes(12, 2039, 5623, 32003), "transpose"),
-    "conv": Job("3x3 kernels to channels last", {f"conv{i}": (512, 512, 3, 3) for i in range(280)}, "conv"),
-    "float32": Job("float32 to bfloat16", decoder_shapes(6), dtype="bfloat16", stored_dtype="float32"),
-    "half": Job("float32 to float16", decoder_shapes(6), dtype="float16", stored_dtype="float32"),
-    "float8": Job("transpose float8", decoder_shapes(24), "transpose", stored_dtype="float8_e4m3fn", peers=("torch",)),
-    "huge": Job("transpose one 4 GB tensor", {"model.w.weight": (32768, 65536)}, "transpose"),
-    "13gb": Job("transpose a 13 GB file", decoder_shapes(126), "transpose", peers=()),
+    "transpose": Job("rename and transpose", "1.4 GB", DECODER, "transpose"),
+    "cast": Job("cast to float16", "1.4 GB", DECODER, dtype="float16"),
+    "torch": Job("torch file to safetensors", "1.4 GB", DECODER, suffix=".pt", peers=("torch",)),
+    "cold": Job("transpose", "1.4 GB, cold cache", DECODER, "transpose", cold=True),
+    "small": Job("transpose", "1 MB", decoder_shapes(2, 128, 352, 1000), "transpose"),
+    "tiny": Job("copy", "100,000 tiny", TINY),
+    "tiny-transpose": Job("transpose", "100,000 tiny", TINY, "transpose"),
+    "tiny-cast": Job("cast to float16", "100,000 tiny", TINY, dtype="float16"),
+    "primes": Job("transpose", "1.4 GB, prime sizes", decoder_shapes(12, 2039, 5623, 32003), "transpose"),
+    "wide": Job("transpose", "1.5 GB, width 4096", WIDE, "transpose"),
+    "conv": Job("to channels last", "280 kernels, 512 x 512 x 3 x 3", KERNELS, "conv"),
+    "small-conv": Job("to channels last", "10,000 kernels, 64 x 64 x 3 x 3", SMALL_KERNELS, "conv"),
+    "float32": Job("cast to bfloat16", "1.5 GB, float32", decoder_shapes(6), "", "bfloat16", "float32"),
+    "half": Job("cast to float16", "1.5 GB, float32", decoder_shapes(6), "", "float16", "float32"),
+    "float8": Job(
+        "transpose", "1.3 GB, float8", decoder_shapes(24), "transpose", "", "float8_e4m3fn", peers=("torch",)
+    ),
+    "huge": Job("transpose", "one of 4.3 GB", {"model.w.weight": (32768, 65536)}, "transpose"),
+    "13gb": Job("transpose", "13 GB", decoder_shapes(126), "transpose", peers=()),
 }
 
 
@@ -102,13 +110,13 @@ def run(job: Job, folder: Path, runs: int) -> None:
     source, recipe = folder / f"source{job.suffix}", folder / "recipe.yaml"
     write_source(job, source)
     recipe.write_text(RECIPES.get(job.recipe, ""))
-    outputs = {name: folder / f"{name}.safetensors" for name in ("weightport", "torch", "MLX", "dd")}
+    outputs = {name: folder / f"{name}.safetensors" for name in ("weightport", "torch", "MLX", "limit")}
     options = ["--recipe", recipe] * bool(job.recipe) + ["--dtype", job.dtype] * bool(job.dtype)
     ours = harness.weightport("convert", source, outputs["weightport"], *options)
     harness.measure(ours)
     blocks = -(-outputs["weightport"].stat().st_size // 2**20)
     contenders = {
-        "dd": ["dd", f"if={source}", f"of={outputs['dd']}", "bs=1M", f"count={blocks}", "conv=fsync"],
+        "limit": ["dd", f"if={source}", f"of={outputs['limit']}", "bs=1M", f"count={blocks}", "conv=fsync"],
         "weightport": ours,
         **{
             name: harness.script({"torch": TORCH, "MLX": MLX}[name], source, outputs[name], job.recipe, job.dtype)
@@ -118,7 +126,7 @@ def run(job: Job, folder: Path, runs: int) -> None:
 
     def prepare(name: str) -> None:
         harness.remove(outputs[name])
-        harness.remove(outputs["dd"])
+        harness.remove(outputs["limit"])
         if job.cold:
             evict(source)
 
@@ -126,16 +134,14 @@ def run(job: Job, folder: Path, runs: int) -> None:
     for peer in job.peers:
         if not (difference := wp.diff(outputs["weightport"], outputs[peer])):
             raise AssertionError(f"The output differs from {peer}'s: {difference}")
-    ratio = min((results[peer].seconds / results["weightport"].seconds for peer in job.peers), default=None)
-    cells = (results.get(name, "") for name in ("weightport", "torch", "MLX"))
-    harness.print_row(job.title, *cells, f"{ratio:.1f}x" if ratio else "", f"{results['dd'].seconds:.2f} s")
+    harness.print_race(job.title, job.input, results)
 
 
 def main() -> None:
     parser = harness.arguments(__doc__)
     parser.add_argument("jobs", nargs="*", default=list(JOBS)[:3], help=f"any of: {' '.join(JOBS)}")
     arguments = parser.parse_args()
-    harness.print_header("job", "weightport", "torch", "MLX", "against the faster", "dd")
+    harness.print_race_header()
     for name in arguments.jobs:
         with harness.workspace(arguments.folder) as folder:
             run(JOBS[name], folder, arguments.runs)

@@ -110,3 +110,20 @@ def print_row(*cells: object) -> None:
 def print_header(*titles: str) -> None:
     print_row(*titles)
     print_row(*["---"] * len(titles))
+
+
+def print_race_header() -> None:
+    print_header("job", "input", "weightport", "fastest peer", "speed-up", "copy limit")
+
+
+def print_race(job: str, input: str, results: Mapping[str, Result | float]) -> None:
+    """One row from the results of "weightport", of its peers, and of "limit" if there is one."""
+    seconds = {name: result.seconds if isinstance(result, Result) else result for name, result in results.items()}
+    shown = {name: str(result) if isinstance(result, Result) else duration(result) for name, result in results.items()}
+    peer = min(seconds.keys() - {"weightport", "limit"}, key=seconds.__getitem__, default=None)
+    against = [f"{peer}: {shown[peer]}", f"{seconds[peer] / seconds['weightport']:.1f}x"] if peer else ["", ""]
+    print_row(job, input, shown["weightport"], *against, duration(seconds["limit"]) if "limit" in seconds else "")
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.2f} s" if seconds >= 0.02 else f"{seconds * 1000:.1f} ms"

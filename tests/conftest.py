@@ -12,6 +12,37 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+LINUX_ONLY = ("preadv", "pwrite", "posix_fadvise", "sched_getaffinity")
+
+
+class PortableOs:
+    """`os` without the calls that macOS or Windows lacks."""
+
+    def __getattr__(self, name):
+        if name in LINUX_ONLY:
+            raise AttributeError(name)
+        return getattr(os, name)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--portable", action="store_true", help="hide from weightport the calls that only Linux has")
+
+
+@pytest.fixture
+def portable(monkeypatch):
+    from weightport.core import threads
+    from weightport.storage import system
+
+    monkeypatch.setattr(threads, "os", PortableOs())
+    monkeypatch.setattr(system, "os", PortableOs())
+
+
+@pytest.fixture(autouse=True)
+def portable_on_request(request):
+    if request.config.getoption("portable"):
+        request.getfixturevalue("portable")
+
+
 @pytest.fixture(scope="session")
 def corpus():
     """Real checkpoints written by other people, kept outside the repository."""

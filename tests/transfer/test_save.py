@@ -186,9 +186,7 @@ def test_a_read_only_folder_can_be_read_and_says_why_it_cannot_be_written(tmp_pa
     assert said.stdout == "Cannot write a.safetensors: Permission denied. [1. 1. 1.] ['a.safetensors']\n", said.stderr
 
 
-def test_without_the_calls_that_only_linux_has(tmp_path, monkeypatch):
-    for name in ("preadv", "pwrite", "posix_fadvise", "posix_fallocate", "sched_getaffinity", "O_DIRECT"):
-        monkeypatch.delattr(os, name, raising=False)
+def test_without_the_calls_that_only_linux_has(tmp_path, portable):
     arrays = {**weights(0), "big": np.arange(6_000_000, dtype=np.int32).reshape(2000, 3000)}
     wp.save(arrays, tmp_path / "a.safetensors")
     source = wp.open(tmp_path / "a.safetensors")

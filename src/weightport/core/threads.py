@@ -41,8 +41,10 @@ def call_each(function: Callable[..., object], arguments: Sequence[tuple[Any, ..
 
 def run_tasks(tasks: Sequence[Task], threads: int | None = None) -> None:
     """Run tasks, starting them in order. After a failure none starts, and none is still running when it is raised."""
-    if len(tasks) == 1:
-        tasks[0]()
+    count = min(threads or thread_count(), len(tasks))
+    if count <= 1:
+        for task in tasks:
+            task()
         return
     waiting = iter(tasks)
     failures: list[BaseException] = []
@@ -55,7 +57,7 @@ def run_tasks(tasks: Sequence[Task], threads: int | None = None) -> None:
             except BaseException as failure:
                 failures.append(failure)
 
-    locks = [threading.Lock() for _ in range(min(threads or thread_count(), len(tasks)))]
+    locks = [threading.Lock() for _ in range(count)]
     workers = [threading.Thread(target=work, args=(lock,)) for lock in locks]
     try:
         for worker in workers:

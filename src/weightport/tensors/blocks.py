@@ -1,10 +1,10 @@
 """Cutting tensors into blocks. Memory is bounded by the blocks in flight, never by a tensor."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from math import prod
 
 from weightport.core.threads import MAX_THREADS, thread_count
-from weightport.tensors.regions import Region, Shape, reach, row_major_strides, tiles, trailing_box
+from weightport.tensors.regions import Region, Shape, reach, row_major_strides, tiles, trailing_box, whole
 from weightport.tensors.tensor import Tensor
 
 BLOCK_BYTES = 4 << 20
@@ -57,7 +57,9 @@ def _least_box(*tensors: Tensor, run: int) -> list[int]:
 
 def blocks(tensor: Tensor, *others: Tensor) -> Iterable[Region]:
     """Regions that cover a tensor, and others of its shape."""
-    return tiles(tensor.shape, block_shape(tensor, *others)) if tensor.size else ()
+    if tensor.nbytes <= BLOCK_BYTES // 16:
+        return [whole(tensor.shape)] if tensor.size else []
+    return tiles(tensor.shape, block_shape(tensor, *others))
 
 
 def flat_if_in_order(tensor: Tensor) -> Tensor:
@@ -66,9 +68,13 @@ def flat_if_in_order(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1) if span <= BLOCK_BYTES // 16 else tensor
 
 
-def threads_for(tensors: Iterable[Tensor], remote: bool, shape_of: Callable[[Tensor], Shape]) -> int:
+def threads_for(tensors: Sequence[Tensor], remote: bool, shape_of: Callable[[Tensor], Shape]) -> int:
     """As many threads as are of use and can each hold a block of any of these tensors."""
-    large = [prod(shape_of(t)) * _widest_item(t) * _copies(t) for t in tensors if t.nbytes > BLOCK_BYTES]
+    sizes = [tensor.nbytes for tensor in tensors]
+    if sum(sizes) <= BLOCK_BYTES and not remote:
+        return 1
+    pairs = zip(tensors, sizes, strict=True)
+    large = [prod(shape_of(t)) * _widest_item(t) * _copies(t) for t, size in pairs if size > BLOCK_BYTES]
     useful = MAX_THREADS if remote else thread_count()
     return max(2, min(useful, _IN_FLIGHT_BYTES // max(large, default=BLOCK_BYTES)))
 
