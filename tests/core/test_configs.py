@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from ruamel.yaml import YAML
 
 import weightport as wp
 from weightport.core.configs import format_config, parse_config, plain_config
@@ -94,7 +96,7 @@ ALIASES = "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{', '.join([f'*a{i}']
         ('{"a": 1, "a": 2}', "'a' appears twice"),
         ("\n", "is empty"),
         ("- 1\n- 2\n", "holds a list"),
-        ("a: &a [*a]\n", "holds itself"),
+        ("a: &a [*a]\n", "aliases"),
         ("a: " + "[" * 600, "not valid YAML"),
         (ALIASES, "over 200,000 values"),
     ],
@@ -157,3 +159,32 @@ def test_a_refused_save_leaves_the_old_file(tmp_path, config, name, message):
     with pytest.raises(wp.ConfigError, match=message):
         wp.save_config(config, path)
     assert path.read_text() == "old"
+
+
+def test_written_yaml_means_the_same_to_pyyaml():
+    config = {"no": "yes", "time": "1:30", "octal": "0o7", "small": 1e-5, "large": 1e20, "infinite": float("inf")}
+    text = format_config(config, "YAML", "here")
+    assert yaml.safe_load(text) == parse_config(text, ".yaml", "here") == config
+
+
+def test_subclasses_of_scalars_are_written_as_plain_ones():
+    config = YAML().load("rate: 1.50\nmask: 0x10\nnote: |\n  text\n")
+    assert yaml.safe_load(format_config(config, "YAML", "here")) == {"rate": 1.5, "mask": 16, "note": "text\n"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a0: &a0 {x: 1}\n" + "".join(f"a{i + 1}: &a{i + 1} {{<<: [*a{i}, *a{i}]}}\n" for i in range(60)), "aliases"),
+        ("model:\n\xa0\xa0width: 1\n", r"no-break space .*line 2"),
+    ],
+    ids=["merges", "pasted"],
+)
+def test_yaml_that_would_hang_or_lose_its_nesting_is_refused(text, message):
+    with pytest.raises(wp.ConfigError, match=message):
+        parse_config(text, ".yaml", "here")
+
+
+def test_broken_unicode_is_refused():
+    with pytest.raises(wp.ConfigError, match="cannot be written as TOML"):
+        format_config({"name": "\ud800"}, "TOML", "here")

@@ -13,9 +13,13 @@ from typing import Any
 from weightport.core.dtypes import DTYPES, dtype_of
 from weightport.core.errors import ConfigError
 from weightport.core.limits import MAX_DEPTH
+from weightport.core.yaml import MAX_NODES, read_documents, write_document
 
 MAX_CONFIG_BYTES = 10_000_000
-MAX_CONFIG_VALUES = 200_000  # YAML's aliases let a small file stand for any number.
+MAX_CONFIG_VALUES = MAX_NODES
+
+# Each gives the built-in type for a subclass of it, which writers refuse.
+_SCALARS: dict[type, Callable[[Any], Any]] = {int: int, float: float, str: str.__str__}
 
 SYNTAX_OF_SUFFIX = {".json": "JSON", ".yaml": "YAML", ".yml": "YAML", ".toml": "TOML"}
 _KEY = r"""(?:[\w.-]+|"[^"]*"|'[^']*')"""
@@ -32,8 +36,11 @@ def plain_config(config: Any, where: str = "the config") -> Any:
         if count > MAX_CONFIG_VALUES or len(path) > MAX_DEPTH:
             raise ConfigError(f"{where} has over {MAX_CONFIG_VALUES:,} values or {MAX_DEPTH} levels, or holds itself.")
         value = _unwrapped(value)
-        if value is None or isinstance(value, int | float | str):
+        if value is None or isinstance(value, bool):
             return value
+        for kind, plain in _SCALARS.items():
+            if isinstance(value, kind):
+                return plain(value)
         if isinstance(value, Mapping):
             return {visit(key, path): visit(child, (*path, key)) for key, child in value.items()}
         if isinstance(value, Sequence) and not isinstance(value, bytes):
@@ -84,6 +91,7 @@ def key_text(key: Any) -> str:
 def parse_config(text: str, suffix: str, where: str) -> dict[Any, Any]:
     if not text.strip():
         raise ConfigError(f"{where} is empty. Write or copy it again.")
+    text = io.StringIO(text, newline=None).read()
     syntax = _syntax(text, SYNTAX_OF_SUFFIX.get(suffix.lower()))
     try:
         config = _PARSERS[syntax](text)
@@ -118,17 +126,10 @@ def _parse_json(text: str) -> Any:
 
 
 def _parse_yaml(text: str) -> Any:
-    from ruamel.yaml import YAML
-    from ruamel.yaml.error import MarkedYAMLError, YAMLError
-
-    try:
-        config = YAML(typ="safe", pure=True).load(text)
-    except MarkedYAMLError as error:
-        parts = ((error.context, error.context_mark), (error.problem, error.problem_mark))
-        raise ValueError(", ".join(f"{what} (line {at.line + 1})" for what, at in parts if what and at)) from error
-    except (YAMLError, LookupError, AssertionError) as error:
-        raise ValueError(str(error).partition("\n")[0]) from error
-    return {} if config is None else config
+    documents = read_documents(text)
+    if documents[1:]:
+        raise ValueError(f"a config is one document, and a second starts at line {documents[1][1].start_mark.line + 1}")
+    return documents[0][0] if documents else {}
 
 
 def _parse_toml(text: str) -> Any:
@@ -144,7 +145,11 @@ def format_config(config: Any, syntax: str, where: str) -> str:
     plain = plain_config(config, where)
     if not isinstance(plain, dict):
         raise ConfigError(f"{where}: a config maps names to values, but this is a {type(config).__name__}.")
-    return _WRITERS[syntax](_fitted(plain, syntax, where, ""))
+    fitted = _fitted(plain, syntax, where, "")
+    try:
+        return _WRITERS[syntax](fitted).encode().decode()
+    except ValueError as error:  # Broken Unicode, or a number of thousands of digits.
+        raise ConfigError(f"{where}: the config cannot be written as {syntax}: {error}.") from error
 
 
 def _fitted(value: Any, syntax: str, where: str, name: str) -> Any:
@@ -170,22 +175,10 @@ def _write_json(config: dict[str, Any]) -> str:
     return re.sub(strings_or_infinity, lambda match: match[1] or "1e999", json.dumps(config, indent=2)) + "\n"
 
 
-def _write_yaml(config: dict[Any, Any]) -> str:
-    from ruamel.yaml import YAML
-
-    yaml = YAML(typ="safe", pure=True)
-    yaml.default_flow_style = False
-    yaml.width = MAX_CONFIG_BYTES  # A folded key cannot be read back.
-    yaml.allow_unicode = False  # Unescaped, some characters are read back as line breaks.
-    yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.dump(config, text := io.StringIO())
-    return text.getvalue()
-
-
 def _write_toml(config: dict[str, Any]) -> str:
     import tomli_w
 
     return tomli_w.dumps(config) or "# Nothing is set.\n"
 
 
-_WRITERS: dict[str, Callable[[Any], str]] = {"JSON": _write_json, "YAML": _write_yaml, "TOML": _write_toml}
+_WRITERS: dict[str, Callable[[Any], str]] = {"JSON": _write_json, "YAML": write_document, "TOML": _write_toml}

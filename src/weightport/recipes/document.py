@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from weightport.core.errors import RecipeError
+from weightport.core.yaml import YamlError, read_documents
 from weightport.recipes.messages import choices
 from weightport.recipes.ops import Op
 from weightport.recipes.spec import VERSION, ParamSpec, RecipeSpec, RuleSpec, Value
@@ -17,8 +18,6 @@ from weightport.storage.checksums import xxh3
 
 MAX_BYTES = 1_000_000
 
-_MAX_DEPTH = 20
-_MAX_NODES = 200_000
 _MARKER = re.compile(r"^---[ \t]*\n?", re.MULTILINE)
 _QUOTE_BRACES = 'YAML reads a bare { as a mapping, so put the pattern in quotes: "{path...}.weight".'
 _RULE_FORM = "Each rule is a list item such as `- {from: old.name, to: new.name}`."
@@ -32,8 +31,14 @@ _HINTS = {
     "Expected `str.*`(int|float)`$": 'YAML reads this name as a number, so put it in quotes: "0.1".',
     "Expected `str.*(?<!`null`)$": "Put a name that is not plain text in quotes.",
 }
+# By what a line holds that is not valid YAML.
+_LINE_HINTS = {
+    "\t": "Use spaces, not tabs.",
+    r" \*\.": "A pattern has no wildcard *: {x} stands for one segment, and {x...} for several.",
+    r"\{[^{}:]*(:[0-9d]+)?\}": _QUOTE_BRACES,
+}
 _KEYS = {"rules": RuleSpec, "params": ParamSpec}
-_COLLECTIONS = ("params", "strip", "replace", "rules", "metadata", "ops")
+_MAY_BE_BLANK = ("description", "comment", "params", "strip", "replace", "rules", "metadata", "ops")
 
 
 class Document(msgspec.Struct, frozen=True):
@@ -111,25 +116,17 @@ def _written(value: Any) -> Any:
 
 def parse_documents(text: str, origin: str) -> Iterator[Document]:
     """Each YAML document in a text. Several make a chain."""
-    from ruamel.yaml import YAML
-    from ruamel.yaml.error import YAMLError
-
     text = io.StringIO(text, newline=None).read()
-    yaml = YAML(typ="safe", pure=True)
-    yaml.max_depth = _MAX_DEPTH
     try:
-        nodes = [node for node in yaml.compose_all(io.StringIO(text)) if node.value != ""]
-        _check_size(nodes, origin)
-        contents = [yaml.constructor.construct_document(node) for node in nodes]
-    except RecipeError:
-        raise
-    except (YAMLError, ValueError, TypeError, LookupError, AssertionError, RecursionError) as error:
+        documents = read_documents(text)
+    except YamlError as error:
         raise _malformed(error, text, origin) from error
-    if not nodes:
+    if not documents:
         raise RecipeError(f"{origin} is empty. A recipe is a YAML mapping with the key `rules`.")
+    nodes = [node for _, node in documents]
     cuts = [_between(text, before.end_mark.index, after.start_mark.index) for before, after in pairwise(nodes)]
     starts, ends = [0, *(start for _, start in cuts)], [*(end for end, _ in cuts), None]
-    for node, data, start, end in zip(nodes, contents, starts, ends, strict=True):
+    for (data, node), start, end in zip(documents, starts, ends, strict=True):
         yield Document(_without_blanks(data), origin, text[start:end], node)
 
 
@@ -137,7 +134,7 @@ def _without_blanks(data: Any) -> Any:
     """A key with nothing after it, as when its lines are commented out, is as good as absent."""
     if not isinstance(data, dict):
         return data
-    data = {key: value for key, value in data.items() if value is not None or key not in _COLLECTIONS}
+    data = {key: value for key, value in data.items() if value is not None or key not in _MAY_BE_BLANK}
     if isinstance(data.get("rules"), list):
         data["rules"] = [_without_blanks(rule) for rule in data["rules"]]
     return data
@@ -149,31 +146,9 @@ def _between(text: str, start: int, end: int) -> tuple[int, int]:
     return marker.span() if marker else (start, end)
 
 
-def _check_size(nodes: list[Any], origin: str) -> None:
-    """Count nodes as if aliases were spelt out: a few lines of them can stand for billions."""
-    waiting, size = list(nodes), 0
-    for _ in range(_MAX_NODES):
-        if not waiting:
-            return
-        node = waiting.pop()
-        size += len(node.value)
-        if size > 4 * MAX_BYTES:
-            break
-        if node.id != "scalar":
-            waiting += node.value if node.id == "sequence" else [part for pair in node.value for part in pair]
-    raise RecipeError(f"{origin} is too large for a recipe once its aliases are spelt out.")
-
-
-def _malformed(error: Exception, text: str, origin: str) -> RecipeError:
-    mark = getattr(error, "problem_mark", None)
-    if mark is None:
-        problem = "it is nested too deeply" if isinstance(error, RecursionError) else str(error).partition("\n")[0]
-        return RecipeError(f"{origin} is not valid YAML: {problem}.")
-    problem = str(getattr(error, "problem", ""))[:200]
-    line = "".join(text.split("\n")[mark.line : mark.line + 1])
-    hint = f" {_QUOTE_BRACES}" if re.search(r"\{[^{}:]*(:[0-9d]+)?\}", line) else ""
-    if "undefined alias" in problem:
-        hint = " A pattern has no wildcard *: {x} stands for one segment, and {x...} for several."
-    if "\t" in line:
-        hint = " Use spaces, not tabs."
-    return RecipeError(f"{origin}, line {mark.line + 1}: not valid YAML: {problem}.{hint}")
+def _malformed(error: YamlError, text: str, origin: str) -> RecipeError:
+    if error.line is None:
+        return RecipeError(f"{origin} is not valid YAML: {error.problem}.")
+    line = "".join(text.split("\n")[error.line - 1 : error.line])
+    hint = next((f" {hint}" for sign, hint in _LINE_HINTS.items() if re.search(sign, line)), "")
+    return RecipeError(f"{origin}, line {error.line}: not valid YAML: {error.problem}.{hint}")

@@ -15,7 +15,7 @@ Ops = str | dict[str, Any] | Annotated[list[Any], Meta(max_length=32)]
 
 def listed(value: Any) -> list[Any]:
     """Where a recipe takes a list, one item may stand alone."""
-    return value if isinstance(value, list) else [value]
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 class ParamSpec(Struct, frozen=True, forbid_unknown_fields=True):

@@ -70,7 +70,7 @@ class Stage(Struct, frozen=True, dict=True):
 
     @property
     def convention(self) -> str | None:
-        return self.spec.convention and self.spec.convention.lower()
+        return self.spec.convention and self.spec.convention.strip().lower()
 
     @property
     def renaming(self) -> Renaming:

@@ -8,6 +8,7 @@ from weightport.core.errors import RecipeError
 from weightport.recipes.messages import choices
 from weightport.recipes.ops import axes, fresh, groups, layout, norms, values  # noqa: F401  (They register their ops.)
 from weightport.recipes.ops.base import OPS, Op, defaults_of
+from weightport.recipes.spec import listed
 
 __all__ = ["LONE", "OPS", "SYNONYMS", "Op", "parse_op"]
 
@@ -58,13 +59,16 @@ def parse_op(written: Any) -> Op:
     arguments = _arguments(name, arguments)
     try:
         op = msgspec.convert(arguments, OPS[name])
-        only = msgspec.convert(arguments.get("only"), int | list[int] | None)
     except msgspec.ValidationError as error:
         problem = str(error).replace("$.", "").rstrip(".")
         if not isinstance(error.__cause__, ValueError):
             problem += f". Its arguments are {', '.join(defaults_of(OPS[name]))}"
         raise RecipeError(f"in `{name}`: {problem}.") from error
-    return op if only is None else groups.Only(op, [only] if isinstance(only, int) else only)
+    if arguments.get("only") is None:
+        return op
+    if not all(type(member) is int for member in listed(arguments["only"])):
+        raise RecipeError(f"in `{name}`: `only` lists positions in the group, such as [0, 2].")
+    return groups.Only(op, listed(arguments["only"]))
 
 
 def _arguments(name: str, written: Any) -> dict[str, Any]:
