@@ -1,9 +1,11 @@
-"""Loading a 1.3 GB decoder into torch, JAX and MLX on the CPU, beside each framework's fastest loader.
+"""Loading and saving live models on the CPU, beside each framework's fastest own way.
 
+First a 1.3 GB decoder, then stacks of linear layers: a small one, a large one, and one of very many tiny layers.
 Timed inside one process, from a warm cache until the values are in the model's own memory. (A memory map that is
 handed to the model has read nothing yet, so it is no contender.)
 """
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -14,10 +16,13 @@ from safetensors.numpy import save_file
 
 import weightport as wp
 from benchmarks import harness
+from benchmarks.stacks import STACKS, Size, Stack
 from benchmarks.weights import Shapes, decoder_shapes, random_weights
 
 BACKENDS = ("mmap", "pread")
 TRANSPOSE = {"rules": [{"from": "{name...}", "when": {"ndim": 2}, "ops": ["transpose"]}], "otherwise": "keep"}
+SIZES = (Size("1 MB", 4, 4, 128), Size("270 MB", 4, 4, 2048), Size("20,000 tiny", 100, 100, 4))
+KERAS_TINY = Size("1,000 tiny", 10, 50, 4)  # Keras takes a minute to build, save and load 20,000.
 
 
 @dataclass(frozen=True)
@@ -132,8 +137,9 @@ def mlx_jobs(files: Files) -> Iterator[Job]:
         mx.eval(model.parameters())
         return model
 
-    mx.set_cache_limit(0)  # Otherwise each run would get the last one's pages, which a first load never does.
+    limit = mx.set_cache_limit(0)  # Otherwise a run would get the last one's pages, which a first load never does.
     yield Job("MLX", lambda path: wp.load(path, into=build())[0], {"load_weights": peer})
+    mx.set_cache_limit(limit)
 
 
 def run(job: Job, files: Files, runs: int) -> None:
@@ -158,7 +164,36 @@ def fingerprint(result: object, spoil: bool = False) -> dict[str, int]:
     return hashes
 
 
-def main(description: str, jobs: Callable[[Files], Iterator[Job]], runs: int) -> None:
+def run_stack(title: str, stack: Stack, folder: Path, runs: int) -> None:
+    """Our save waits for the disk, so the peer's is followed by a sync. Ours also writes and verifies checksums."""
+    ours, theirs = folder / "stack.safetensors", folder / f"peer{stack.suffix}"
+
+    def save_theirs() -> None:
+        stack.save(theirs)
+        with theirs.open("rb") as file:
+            os.fsync(file.fileno())
+
+    saves = harness.race_calls({"peer": save_theirs, "ours": partial(wp.save, stack.model, ours)}, runs)
+    for path in (ours, theirs):
+        path.read_bytes()  # Warms the cache.
+    loads = {
+        "peer": lambda: stack.wait(stack.load(theirs)),
+        "ours": lambda: stack.wait(wp.load(ours, into=stack.model)[0]),
+    }
+    results = (harness.race_calls(loads, runs), saves)
+    cells = (f"{1e3 * t['peer']:,.1f} ms, {1e3 * t['ours']:,.1f} ms ({t['peer'] / t['ours']:.2f}x)" for t in results)
+    harness.print_row(title, stack.peer, *cells)
+
+
+def run_stacks(folder: Path, runs: int) -> None:
+    print()
+    harness.print_header("model", "peer", "load: peer, weightport", "save: peer, weightport")
+    for framework, build in STACKS.items():
+        for size in (*SIZES[:2], KERAS_TINY) if framework == "Keras" else SIZES:
+            run_stack(f"{framework}, {size.title}", build(size), folder, 5 * runs if size is SIZES[0] else runs)
+
+
+def main(description: str, jobs: Callable[[Files], Iterator[Job]], runs: int, *, stacks: bool = False) -> None:
     parser = harness.arguments(description, runs)
     parser.add_argument("--layers", type=int, default=12)
     options = parser.parse_args()
@@ -167,6 +202,8 @@ def main(description: str, jobs: Callable[[Files], Iterator[Job]], runs: int) ->
         harness.print_header("job", "fastest peer", "weightport, same file", "weightport, verifying checksums")
         for job in jobs(files):
             run(job, files, options.runs)
+        if stacks:
+            run_stacks(folder, options.runs)
 
 
 def cpu_jobs(files: Files) -> Iterator[Job]:
@@ -176,4 +213,4 @@ def cpu_jobs(files: Files) -> Iterator[Job]:
 
 
 if __name__ == "__main__":
-    main(__doc__, cpu_jobs, runs=3)
+    main(__doc__, cpu_jobs, runs=2, stacks=True)

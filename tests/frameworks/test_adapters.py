@@ -16,7 +16,7 @@ import numpy as np
 import optax
 import pytest
 import torch
-from flax import core, nnx, struct
+from flax import core, linen, nnx, struct
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -141,6 +141,20 @@ def test_a_tree_comes_back_new_in_its_own_containers(abstract):
         np.testing.assert_equal(wp.open(like).arrays(), wp.open(state_tree()).arrays())
 
 
+def test_many_tiny_jax_arrays_are_like_a_few(monkeypatch):
+    monkeypatch.setattr("weightport.frameworks.accelerators.xla._WORTH_COMPILING", 2)
+    source = [np.full(3, i, ml_dtypes.bfloat16) for i in range(3)]
+    like = [jnp.zeros(3, jnp.bfloat16), jnp.zeros(3, jnp.bfloat16), jax.device_put(source[0], jax.devices()[0])]
+    tree, _ = wp.load(source, into=like)
+    assert [(a.tolist(), a.dtype, a.committed) for a in tree] == [([i] * 3, jnp.bfloat16, i == 2) for i in range(3)]
+
+
+def test_a_module_may_refer_back_to_its_holder():
+    model = nnx.Dict(child=nnx.Dict(weight=nnx.Param(jnp.zeros(1))), bias=nnx.Param(jnp.zeros(1)))
+    model.child.parent, model.child.ancestors = model, nnx.data([model])
+    assert sorted(wp.open(model)) == ["bias", "child.weight"]
+
+
 def test_paths_and_plain_values_are_kept():
     checkpoint = wp.open({"a": [np.ones(1), None], 3: (Plain(np.float32(2)),), "x.y": {}, "lr": 0.1})
     assert checkpoint.tree() == {"a": [np.ones(1), None], 3: ({"value": 2},), "x.y": {}, "lr": 0.1}
@@ -219,6 +233,7 @@ def test_old_arrays_go_while_new_ones_come(monkeypatch):
     ("build", "message"),
     [
         (object, "neither a path nor a model"),
+        (lambda: linen.Dense(2), "for Linen and Haiku, the parameters"),
         (lambda: {"w": torch.eye(2).to_sparse()}, "'w' cannot be used: it is sparse"),
         (lambda: {"w": np.array(["text"])}, "'w' cannot be used"),
         (lambda: nn.Linear(2, 2, device="meta"), "'weight' is abstract"),

@@ -1,5 +1,8 @@
 """What torch's own loading does besides copying values, and buffers that no file has."""
 
+from itertools import permutations
+
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -89,3 +92,13 @@ def test_a_batch_counter_is_neither_required_nor_in_the_way():
     frozen.num_batches_tracked = None
     assert wp.load(frozen, into=norm)[1].initialized == ["num_batches_tracked"]
     assert wp.load(norm, into=frozen)[1].dropped == ["num_batches_tracked"]
+
+
+@pytest.mark.parametrize(("stored", "wanted"), list(permutations(["float16", "bfloat16", "float32"], 2)))
+def test_a_cast_into_torch_gives_the_bits_of_a_cast_into_numpy(stored, wanted):
+    scales = torch.logspace(-9, 4, 50_000)
+    values = {"many": (2 * torch.rand(50_000) - 1) * scales, "special": torch.tensor([torch.nan, -torch.inf, 1])}
+    source = {name: tensor.to(getattr(torch, stored)) for name, tensor in values.items()}
+    expected, _ = wp.load(source, into=wp.open(values).arrays(), dtype=wanted)
+    found, _ = wp.load(source, into=values, dtype=wanted)
+    np.testing.assert_equal(*({k: v.tobytes() for k, v in wp.open(one).arrays().items()} for one in (found, expected)))

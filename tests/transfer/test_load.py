@@ -297,9 +297,9 @@ def test_plain_values_are_restored_beside_the_arrays(tmp_path):
         (nn.Linear(3, 4, device="meta"), {"device": "gpu0", "subtree": "0"}, "cannot use the device 'gpu0'"),
         (nn.Linear, {}, "not the class Linear"),
         (mlp(), {"convention": ["torch"]}, "no convention"),
-        (mlp(), {"layers": ["conv"]}, "`layers` maps path patterns"),
-        (mlp(), {"allow_missing": True}, "`allow_missing` takes a string or a list of strings, not True"),
-        (mlp(), {"strip": [0]}, "`strip` takes a string"),
+        (mlp(), {"layers": ["conv"]}, "layers.* a dict of layer types"),
+        (mlp(), {"allow_missing": True}, "allow_missing must be an fnmatch pattern"),
+        (mlp(), {"strip": [0]}, "strip must be a segment"),
         (mlp(), {"params": {"heads": 2}}, "need a recipe"),
     ],
 )

@@ -314,3 +314,11 @@ def test_a_bilinear_layer_swaps_its_inputs_for_mlx():
     assert_close(model(mx.array(first), mx.array(second)), reference(first, second).detach())
     with pytest.raises(wp.LoadError, match="ambiguous"):
         wp.load(wp.open(reference).arrays(), into=model)
+
+
+def test_layers_of_one_shape_can_be_given_different_types():
+    reference = nn.ModuleDict({name: nn.ConvTranspose1d(3, 3, 2, bias=False) for name in ("a", "b")})
+    like = {name: {"kernel": jax.ShapeDtypeStruct((2, 3, 3), "float32")} for name in reference}
+    tree, _ = wp.load(reference, into=like, layers={"a": "conv_transpose", "b": "conv_transpose_kernel"})
+    np.testing.assert_array_equal(tree["a"]["kernel"], reference.a.weight.detach().permute(2, 0, 1).flip(0))
+    np.testing.assert_array_equal(tree["b"]["kernel"], reference.b.weight.detach().permute(2, 1, 0))

@@ -13,6 +13,7 @@ from torch import nn
 import weightport as wp
 
 X = np.random.default_rng(0).normal(size=(2, 3, 4)).astype(np.float32)
+BLANK = {"kernel_initializer": "zeros", "recurrent_initializer": "zeros"}  # The random ones take long to compile.
 
 
 def in_keras(layer):
@@ -29,11 +30,11 @@ def in_linen(module):
 
 
 def keras_lstm():
-    return keras.layers.LSTM(4, return_sequences=True, recurrent_initializer="zeros", kernel_initializer="zeros")
+    return keras.layers.LSTM(4, return_sequences=True, **BLANK)
 
 
 def keras_stack():
-    return keras.layers.RNN([keras.layers.LSTMCell(4), keras.layers.LSTMCell(4)], return_sequences=True)
+    return keras.layers.RNN([keras.layers.LSTMCell(4, **BLANK) for _ in range(2)], return_sequences=True)
 
 
 def mlx_stack():
@@ -50,7 +51,7 @@ CASES = {
     "plain-mlx": (PLAIN, lambda: (mnn.RNN(4, 4), lambda model: model(mx.array(X)))),
     "plain-nnx": (PLAIN, lambda: in_nnx(lambda rngs: nnx.RNN(nnx.SimpleCell(4, 4, rngs=rngs)))),
     "plain-linen": (PLAIN, lambda: in_linen(linen.RNN(linen.SimpleCell(4)))),
-    "plain-keras": (PLAIN, lambda: in_keras(keras.layers.SimpleRNN(4, return_sequences=True))),
+    "plain-keras": (PLAIN, lambda: in_keras(keras.layers.SimpleRNN(4, return_sequences=True, **BLANK))),
     "stacked-mlx": (STACKED, mlx_stack),
     "stacked-keras": (STACKED, lambda: in_keras(keras_stack())),
     "bidirectional-nnx": (BIDIRECTIONAL, lambda: in_nnx(nnx_bidirectional)),

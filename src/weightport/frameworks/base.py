@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from weightport.core.dtypes import DType, dtype_of
-from weightport.tensors import reading
+from weightport.tensors import scanning
 from weightport.tensors.regions import Shape
 from weightport.tensors.strided import InMemory
 from weightport.tensors.tensor import Tensor
@@ -98,7 +98,7 @@ class Arrays(Adapter):
     """Whether one array in two places is one parameter."""
 
     def describe(self, array: Any) -> tuple[Shape, DType]:
-        return tuple(array.shape), dtype_of(array.dtype)
+        return array.shape, dtype_of(array.dtype)
 
     def is_abstract(self, array: Any) -> bool:
         return False
@@ -129,7 +129,7 @@ class Arrays(Adapter):
 
     def check(self, pairs: Pairs, device: Any) -> None:
         """Raise whatever `stage` would raise about the values, and keep none of them."""
-        reading.check(tensor for _, tensor in pairs)
+        scanning.check(tensor for _, tensor in pairs)
 
     def stage(self, pairs: Pairs, device: Any) -> Commit:
         """Read or check the tensors, changing none of the arrays. The function returned gives the filled arrays.

@@ -13,7 +13,7 @@ from weightport.core.trees import ListIndex
 from weightport.frameworks.accelerators import xla
 from weightport.frameworks.base import Arrays, Box, Commit, Container, Members, Pairs
 from weightport.frameworks.shards import Shard, Sharded
-from weightport.tensors import reading
+from weightport.tensors import scanning
 from weightport.tensors.regions import Region, Shape, whole
 from weightport.tensors.strided import InMemory
 from weightport.tensors.tensor import Tensor
@@ -87,7 +87,7 @@ class JaxArrays(Arrays):
         return np.asarray(_bits(array))
 
     def check(self, pairs: Pairs, device: Any) -> None:
-        reading.check(part.tensor for old, tensor in pairs for part in _NewArray(old, tensor, device).parts)
+        scanning.check(part.tensor for old, tensor in pairs for part in _NewArray(old, tensor, device).parts)
 
     def stage(self, pairs: Pairs, device: Any) -> Commit:
         new = [_NewArray(old, tensor, device) for old, tensor in pairs]

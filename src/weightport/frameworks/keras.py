@@ -135,10 +135,9 @@ def _stored_variables(layer: Any) -> Iterable[tuple[Any, Any]]:
         return ()
     store: dict[str, Any] = {}
     layer.save_own_variables(store)
-    if not all(isinstance(value, keras.Variable) for value in store.values()):
-        # The first entry is computed: the kernel, with any LoRA update merged into it.
-        store["0"] = getattr(layer, "_kernel", getattr(layer, "_embeddings", variables[0]))
-    return store.items()
+    if getattr(layer, "lora_enabled", False):  # Keras stores the kernel with the update merged into it.
+        store["0"] = layer._embeddings if isinstance(layer, keras.layers.Embedding) else layer._kernel
+    return store.items() if all(isinstance(value, keras.Variable) for value in store.values()) else enumerate(variables)
 
 
 def _may_hold_parts(value: Any) -> bool:

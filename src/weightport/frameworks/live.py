@@ -22,28 +22,46 @@ def checkpoint(model: Any, *, settings: bool = False) -> Checkpoint:
 
     With `settings`, the numbers and text inside modules are kept too.
     """
-    if adapter_for(model) is None:
+    if adapter_for(model) is None or _is_stateless(model):
         raise FormatError(
             f"A {type(model).__name__} is neither a path nor a model. Give a torch, MLX, NNX, Equinox or Keras module, "
             "or a tree of arrays (for Linen and Haiku, the parameters)."
         )
     template = Template(model)
-    tensors: dict[str, Tensor] = {}
-    by_tie: dict[Hashable, Tensor] = {}
-    for name, slot in template.slots.items():
-        tie = slot.tie
-        tensors[name] = by_tie[tie] = by_tie.get(tie) or slot.tensor()
-    kept = {**tensors, **template.values}
+    tensors = _tensors(template)
+    values = dict(template.values)
     if settings:
-        kept |= {name: value for name, value in template.settings.items() if isinstance(value, int | float | str)}
-    named = {name: (path, kept[name]) for name, (path, _) in template.leaves.items() if name in kept}
-    extras, paths = Extras.gather(named, tensors)
+        values |= {name: value for name, value in template.settings.items() if isinstance(value, int | float | str)}
+    if values:
+        kept = tensors | values
+        named = {name: (path, kept[name]) for name, (path, _) in template.leaves.items() if name in kept}
+        extras, paths = Extras.gather(named, tensors)
+    else:
+        extras, paths = Extras(), {name: slot.path for name, slot in template.slots.items()}
     metadata = {}
     if convention := module_framework(template):
         metadata = {CONVENTION_KEY: convention, **layers.record(template, convention)}
     elif isinstance(model, OrderedDict) and hasattr(model, "_metadata"):  # How torch marks a module's state dict.
         metadata = {CONVENTION_KEY: "torch"}
     return Checkpoint(tensors, convention or "memory", metadata, extras, paths, origin=f"the {type(model).__name__}")
+
+
+def _is_stateless(model: Any) -> bool:
+    """Whether it is a Linen module or a transformed Haiku function, which keep their weights elsewhere."""
+    homes = {base.__module__ for base in type(model).__mro__}
+    return not homes.isdisjoint({"flax.linen.module", "haiku._src.transform"})
+
+
+def _tensors(template: Template) -> dict[str, Tensor]:
+    """The members of a tie share one."""
+    tensors = {}
+    by_tie: dict[Hashable, Tensor] = {}
+    for name, slot in template.slots.items():
+        if (tie := slot.tie) is slot:
+            tensors[name] = slot.tensor()
+        else:
+            tensors[name] = by_tie[tie] = by_tie.get(tie) or slot.tensor()
+    return tensors
 
 
 def module_framework(template: Template) -> str | None:

@@ -44,7 +44,7 @@ class Dataclasses(Container):
 
 class NumpyArrays(Arrays):
     def tensor(self, array: Any) -> Tensor:
-        if hasattr(array, "mask") and np.any(array.mask):
+        if type(array) is not np.ndarray and hasattr(array, "mask") and np.any(array.mask):
             raise FormatError("A masked array would lose its mask. Store `.filled()` and `.mask` as two arrays.")
         return InMemory(array)
 

@@ -50,7 +50,7 @@ class Slot:
 
     def tensor(self) -> Tensor:
         """The values as they are now, not copied if they are in host memory."""
-        if self.is_abstract:
+        if self.library.is_abstract(self.node.value):
             return _Abstract(self.name, self.shape, self.type)
         try:
             return self.library.tensor(self.node.value)

@@ -15,6 +15,7 @@ from weightport.frameworks import dtensor
 from weightport.frameworks.accelerators import cuda
 from weightport.frameworks.base import Arrays, Commit, Pairs
 from weightport.frameworks.shards import Shard, Sharded
+from weightport.frameworks.torch_casts import cast_by_torch
 from weightport.storage import system
 from weightport.tensors import reading
 from weightport.tensors.regions import Shape
@@ -70,50 +71,56 @@ class TorchArrays(Arrays):
     def check(self, pairs: Pairs, device: Any) -> None:
         parts: dict[Any, list[Tensor]] = defaultdict(list)
         for old, tensor in pairs:
-            parts[place_of(old, device)] += [part for part, _ in _local_parts(old, tensor)]
+            place = place_of(old, device)
+            parts[place] += [part for part, _ in _local_parts(old, tensor, place)]
         for place, tensors in parts.items():
             _reader(place).check(tensors)
 
     def stage(self, pairs: Pairs, device: Any) -> Commit:
-        reads: dict[tuple[Any, bool], _Reads] = defaultdict(_Reads)
+        groups: dict[tuple[Any, bool], _Reads] = {}
         results = []
         for old, tensor in pairs:
-            place, in_place = place_of(old, device), self.is_overwritten(old, tensor.type)
+            place, in_place = key = place_of(old, device), self.is_overwritten(old, tensor.type)
             local = _local(old).detach() if in_place else _empty(_local(old).shape, tensor.type, place)
-            reads[place, in_place].add(old, tensor, _host_view(local, tensor.type) if _is_host(place) else local)
+            (groups.get(key) or groups.setdefault(key, _Reads(place))).add(old, tensor, local)
             results.append((old, None if in_place else local))
         writes = []
-        for (place, in_place), group in reads.items():
+        for (_, in_place), reads in groups.items():
             if in_place:
-                writes.append(group.deferred(place))
+                writes.append(reads.checked())
             else:
-                _reader(place).fill(group.tensors, group.destinations)
+                reads.run()
         return partial(_commit, writes, results)
 
 
 class _Reads:
     """Tensors, and the memory on one device that each goes to."""
 
-    def __init__(self) -> None:
-        self.tensors: list[Tensor] = []
-        self.destinations: list[Any] = []
+    def __init__(self, place: Any) -> None:
+        self._place = place
+        self._tensors: list[Tensor] = []
+        self._destinations: list[Any] = []
 
-    def add(self, old: Any, tensor: Tensor, memory: Any) -> None:
-        for part, index in _local_parts(old, tensor):
-            self.tensors.append(part)
-            self.destinations.append(memory[index])
+    def add(self, old: Any, tensor: Tensor, local: Any) -> None:
+        memory = _host_view(local, tensor.type) if _is_host(self._place) else local
+        for part, index in _local_parts(old, tensor, self._place):
+            self._tensors.append(part)
+            self._destinations.append(memory[index])
 
-    def deferred(self, place: Any) -> Callable[[], None]:
+    def run(self) -> None:
+        _reader(self._place).fill(self._tensors, self._destinations)
+
+    def checked(self) -> Callable[[], None]:
         """Check the values now, and return the function that writes them."""
-        if _is_host(place) and sum(memory.nbytes for memory in self.destinations) <= _BUFFERED_BYTES:
-            buffers = [np.empty(memory.shape, memory.dtype) for memory in self.destinations]
-            reading.fill(self.tensors, buffers)
+        if _is_host(self._place) and sum(memory.nbytes for memory in self._destinations) <= _BUFFERED_BYTES:
+            buffers = [np.empty(memory.shape, memory.dtype) for memory in self._destinations]
+            reading.fill(self._tensors, buffers)
             return partial(self._copy, buffers)
-        _reader(place).check(self.tensors)
-        return partial(_reader(place).fill, self.tensors, self.destinations)
+        _reader(self._place).check(self._tensors)
+        return self.run
 
     def _copy(self, buffers: Sequence[np.ndarray]) -> None:
-        for memory, values in zip(self.destinations, buffers, strict=True):
+        for memory, values in zip(self._destinations, buffers, strict=True):
             memory[...] = values
 
 
@@ -121,19 +128,25 @@ def _commit(writes: Sequence[Callable[[], None]], results: Sequence[tuple[Any, A
     """`results` has each old tensor with its new local one, which is None if it is overwritten."""
     for write in writes:
         write()
-    torch.autograd.graph.increment_version([old for old, new in results if new is None])
-    return [old if new is None else _in_kind_of(old, new) for old, new in results]
+    return [_marked_changed(old) if new is None else _in_kind_of(old, new) for old, new in results]
+
+
+def _marked_changed(array: Any) -> Any:
+    """Autograd sees no write that goes through NumPy."""
+    torch.autograd.graph.increment_version(array)
+    return array
 
 
 def _reader(place: Any) -> Any:
     return reading if _is_host(place) else cuda.TorchDevice(place)
 
 
-def _local_parts(old: Any, tensor: Tensor) -> list[tuple[Tensor, Any]]:
+def _local_parts(old: Any, tensor: Tensor, place: Any) -> list[tuple[Tensor, Any]]:
     """What this process needs of a tensor, each part with its index in the local one."""
-    if not is_distributed(old):
-        return [(tensor, ...)]
-    return [(tensor.select(region), index) for region, index in dtensor.pieces(old)]
+    parts: list[tuple[Tensor, Any]] = [(tensor, ...)]
+    if is_distributed(old):
+        parts = [(tensor.select(region), index) for region, index in dtensor.pieces(old)]
+    return [(cast_by_torch(part), index) for part, index in parts] if _is_host(place) else parts
 
 
 def _wraps(array: Any) -> bool:

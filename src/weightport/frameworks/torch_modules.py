@@ -113,9 +113,12 @@ def _initial_values(module: Any, names: list[str], initialize: Callable[[Any], o
     if initialize is None:
         return {}
     first, second = (_stand_in(module, names, fill) for fill in (0, 1))
-    with torch.no_grad(), torch.device("cpu"):
-        initialize(first)
-        initialize(second)
+    try:
+        with torch.no_grad(), torch.device("cpu"):
+            initialize(first)
+            initialize(second)
+    except (RuntimeError, NotImplementedError):  # It needs the values of the weights.
+        return {}
     pairs = {name: (first._buffers[name], second._buffers[name]) for name in names}
     return {name: one for name, (one, other) in pairs.items() if not one.is_meta and torch.equal(one, other)}
 

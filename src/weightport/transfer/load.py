@@ -1,10 +1,11 @@
 """`weightport.load`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Unpack
 
 from weightport import frameworks
+from weightport.core.arguments import as_patterns
 from weightport.core.collection import collector_paused
 from weightport.core.errors import LoadError
 from weightport.frameworks import Template
@@ -15,9 +16,11 @@ from weightport.tensors.checkpoint import Checkpoint
 from weightport.tensors.report import Report
 from weightport.transfer.loading import bookkeeping, layouts, origins, renaming
 from weightport.transfer.loading.matching import Match, Policy, match
-from weightport.transfer.loading.options import Texts, check_layout_options, text_list
+from weightport.transfer.loading.options import as_segments, check_layout_options
 from weightport.transfer.loading.supply import Supply
 from weightport.transfer.preparing import prepare
+
+Texts = str | Iterable[str]
 
 
 @collector_paused()
@@ -58,7 +61,7 @@ def load(
         device: where abstract arrays go.
     """
     check_layout_options(convention, layers or {})
-    segments = text_list(strip, "strip")
+    segments = as_segments(strip)
     policy = _policy(allow_missing if strict else "*", allow_unused if strict else "*", dtype, overflow)
     template = _template(into)
     with borrow(source, **options) as opened:
@@ -99,7 +102,8 @@ def _described(value: Any) -> str:
 
 
 def _policy(allow_missing: Texts, allow_unused: Texts, dtype: Any, overflow: Overflow) -> Policy:
-    return Policy(text_list(allow_missing, "allow_missing"), text_list(allow_unused, "allow_unused"), dtype, overflow)
+    missing = as_patterns(allow_missing, "allow_missing", LoadError)
+    return Policy(missing, as_patterns(allow_unused, "allow_unused", LoadError), dtype, overflow)
 
 
 def _adapted(supply: Supply, target: layouts.Target, convention: str | None) -> Supply:

@@ -12,7 +12,7 @@ import torch
 from weightport.core.dtypes import DType
 from weightport.frameworks.accelerators.staging import Staged
 from weightport.frameworks.base import OnDevice
-from weightport.tensors import blocks, kernels, reading
+from weightport.tensors import blocks, kernels, reading, scanning
 from weightport.tensors.regions import Region, Shape, as_slices, extents, tiles
 from weightport.tensors.tensor import Tensor
 
@@ -23,7 +23,7 @@ _LANES = 8
 
 @dataclass(frozen=True)
 class TorchDevice:
-    """`reading.check` and `reading.fill` for destinations on a GPU."""
+    """`scanning.check` and `reading.fill` for destinations on a GPU."""
 
     place: Any
 
@@ -31,7 +31,7 @@ class TorchDevice:
         staged = [Staged.of(tensor) for tensor in tensors if tensor.fallible]
         casts = [item for item in staged if item.may_overflow]
         suspects = self._upload(casts, [None] * len(casts))
-        reading.check([item.source for item in staged if not item.may_overflow] + [casts[i].tensor for i in suspects])
+        scanning.check([item.source for item in staged if not item.may_overflow] + [casts[i].tensor for i in suspects])
 
     def fill(self, tensors: Sequence[Tensor], destinations: Sequence[Any]) -> None:
         staged = [Staged.of(tensor) for tensor in tensors]

@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 
-from weightport.core.dtypes import DType
 from weightport.tensors.casts import Cast
 from weightport.tensors.regions import Shape
 from weightport.tensors.strided import InMemory, Stored
 from weightport.tensors.tensor import Tensor
 
-# Between these a device rounds as the host does, and an overflow shows as infinity.
-_DEVICE_FLOATS = ("float16", "bfloat16", "float32")
+_PLAIN_FLOATS = ("float16", "bfloat16", "float32")
 
 
 @dataclass(frozen=True)
@@ -22,9 +20,7 @@ class Staged:
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Staged":
-        source = (
-            tensor.base if isinstance(tensor, Cast) and _is_cast_on_device(tensor.base.type, tensor.type) else tensor
-        )
+        source = tensor.base if isinstance(tensor, Cast) and is_plain_float_cast(tensor) else tensor
         order = _storage_order(source)
         return cls(tensor, source.transpose(order), order)
 
@@ -38,8 +34,9 @@ class Staged:
         return self.tensor.type != self.source.type and self.tensor.type.name != "float32"
 
 
-def _is_cast_on_device(source: DType, target: DType) -> bool:
-    return source.name in _DEVICE_FLOATS and target.name in _DEVICE_FLOATS
+def is_plain_float_cast(tensor: Cast) -> bool:
+    """Whether any framework rounds as we do, and shows an overflow as infinity."""
+    return tensor.base.type.name in _PLAIN_FLOATS and tensor.type.name in _PLAIN_FLOATS
 
 
 def _storage_order(tensor: Tensor) -> Shape:

@@ -1,5 +1,6 @@
 """JAX's devices. To reach a GPU or TPU, XLA copies host memory through pinned buffers of its own."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +21,8 @@ from weightport.tensors.tensor import Tensor
 
 _BATCH_BYTES = 128 << 20
 _ALIGNMENT = 64
+_TINY_BYTES = 1 << 15
+_WORTH_COMPILING = 1000
 
 
 @dataclass(eq=False, slots=True)
@@ -32,7 +35,21 @@ class Part:
 
 
 def load_onto_cpu(parts: Sequence[Part]) -> None:
-    _send(reading.read_arrays([part.tensor for part in parts]), parts)  # JAX adopts aligned arrays without a copy.
+    arrays = reading.read_arrays([part.tensor for part in parts])  # JAX adopts these aligned arrays without a copy.
+    counts = Counter((array.shape, array.dtype) for array in arrays if array.nbytes <= _TINY_BYTES)
+    common = {kind for kind, count in counts.items() if count >= _WORTH_COMPILING}
+    if common and jax.sharding.get_abstract_mesh().empty:  # Under a mesh, `jit` would shard its results.
+        for part, array in zip(parts, arrays, strict=True):
+            if part.place is None and (array.shape, array.dtype) in common:
+                part.array = _pass_through(array)
+    waiting = [index for index, part in enumerate(parts) if part.array is None]
+    _send([arrays[index] for index in waiting], [parts[index] for index in waiting])
+
+
+@jax.jit
+def _pass_through(array: Any) -> Any:
+    """Once compiled for a shape, this takes a third of the time of `device_put`."""
+    return jnp.copy(array)
 
 
 def load_onto_accelerator(parts: Sequence[Part]) -> None:

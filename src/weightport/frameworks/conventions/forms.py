@@ -142,10 +142,10 @@ def split(tensor: Tensor, count: int) -> list[Tensor]:
 
 def add(terms: Sequence[Tensor]) -> Tensor:
     first = terms[0]
-    if any(term.shape != first.shape for term in terms):
-        raise Misfit
     if len(terms) == 1:
         return first
+    if any(term.shape != first.shape for term in terms):
+        raise Misfit
     return Computed(lambda *arrays: sum(array.astype(np.float64) for array in arrays), terms, first.shape, first.type)
 
 

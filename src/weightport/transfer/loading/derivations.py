@@ -1,7 +1,8 @@
 """Carries a whole source from one convention to another, choosing a translation for each layer."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from weightport.frameworks import Slot
@@ -10,6 +11,15 @@ from weightport.frameworks.conventions.layers import CUSTOM, UNKNOWN
 from weightport.tensors.tensor import Tensor
 from weightport.transfer.loading.sides import Key, Reading, Side
 from weightport.transfer.loading.translations import KINDS_WITH_LAYOUT, Sample, Translation, sample_as_is
+
+
+@dataclass(frozen=True)
+class _Decision:
+    """How to read a layer on each side."""
+
+    source: Reading
+    target: Reading
+    doubts: Sequence[str] = ()
 
 
 class Derivation:
@@ -27,15 +37,16 @@ class Derivation:
         self.made: dict[str, tuple[Tensor, Sequence[str]]] = {}
         self.translations: dict[str, Translation] = {}
         """By slot."""
-        self.doubts: dict[str, list[str]] = {}
+        self.doubts: dict[str, Sequence[str]] = {}
         """The layers that fit in more ways than one, with those ways."""
         self.dropped: list[str] = []
         self._displaced: list[str] = []
-        for path in target.leaves:
-            if candidates := [found for found in self._candidates(path) if self.made.keys().isdisjoint(found.made)]:
-                chosen = self._choose(candidates)
-                self.made |= chosen.made
-                self.translations |= dict.fromkeys(chosen.made, chosen)
+        decided: dict[Hashable, _Decision | None] = {}  # A model has many layers, but few that differ.
+        for path in filter(source.leaves.__contains__, target.leaves):
+            if (signature := self._signature(path)) not in decided:
+                decided[signature] = self._decide(path)
+            if decision := decided[signature]:
+                self._translate(path, decision)
         self._pass_on_the_rest()
         self.fitting = sum(name in slots and made.shape == slots[name].shape for name, (made, _) in self.made.items())
 
@@ -77,6 +88,29 @@ class Derivation:
             else:
                 self.made[target] = (self.tensors[name], [name])
 
+    def _signature(self, path: Key) -> Hashable:
+        """All that the decision for a layer depends on."""
+        source, target = self.source, self.target
+        given = [
+            (leaf, self.tensors[name].shape, source.layers.get(name)) for leaf, name in source.leaves[path].items()
+        ]
+        wanted = [
+            (leaf, self._slots[name].shape, target.layers.get(name), name in self.made, *self._chosen_forms(name))
+            for leaf, name in target.leaves[path].items()
+        ]
+        return tuple(given), tuple(wanted)
+
+    def _chosen_forms(self, name: str) -> list[str]:
+        return [form for pattern, form in self._choices.items() if fnmatchcase(name.rpartition(".")[0], pattern)]
+
+    def _translate(self, path: Key, decision: _Decision) -> None:
+        source, target = self.source.moved(decision.source, path), self.target.moved(decision.target, path)
+        translation = Translation(source, target, self.tensors, self._slots)
+        self.made |= translation.made
+        self.translations |= dict.fromkeys(translation.made, translation)
+        if decision.doubts:
+            self.doubts[next(iter(translation.made)).rpartition(".")[0]] = decision.doubts
+
     def _candidates(self, path: Key) -> Iterator[Translation]:
         sources = list(self.source.readings(path))
         for target in self.target.readings(path):
@@ -96,15 +130,18 @@ class Derivation:
         is_same_table = self.source.convention.forms is self.target.convention.forms
         return not is_same_table or source.form is target.form or UNKNOWN not in (source.layer, target.layer)
 
-    def _choose(self, candidates: Sequence[Translation]) -> Translation:
+    def _decide(self, path: Key) -> _Decision | None:
+        candidates = [found for found in self._candidates(path) if self.made.keys().isdisjoint(found.made)]
+        if not candidates:
+            return None
         score = max(found.score for found in candidates)
         first, *others = best = [found for found in candidates if found.score == score]
-        path = next(iter(first.made)).rpartition(".")[0]
-        wanted = [form for pattern, form in self._choices.items() if fnmatchcase(path, pattern)]
+        wanted = self._chosen_forms(next(iter(first.made)))
         if chosen := next((found for form in wanted for found in best if found.label == form), None):
-            return chosen
+            return _Decision(chosen.source, chosen.target)
+        doubts = []
         if first.is_handwritten and first.fits_reordered:
-            self.doubts[path] = [first.label, "a handwritten layer with its axes in another order"]
+            doubts = [first.label, "a handwritten layer with its axes in another order"]
         elif first.fits and not all(map(first.agrees_with, others)):
-            self.doubts[path] = list(dict.fromkeys(found.label for found in best))
-        return first
+            doubts = list(dict.fromkeys(found.label for found in best))
+        return _Decision(first.source, first.target, doubts)

@@ -12,10 +12,9 @@ from weightport.core import trees
 from weightport.core.errors import LoadError
 from weightport.frameworks import Slot, Template
 from weightport.frameworks.conventions.layers import RANDOM_STATE
-from weightport.tensors import reading
+from weightport.tensors import scanning
 from weightport.tensors.casts import Overflow, cast, cast_weights
 from weightport.tensors.derived import zeros
-from weightport.tensors.regions import Region
 from weightport.tensors.report import Report
 from weightport.tensors.tensor import Tensor
 from weightport.transfer.loading.mismatches import explain
@@ -154,8 +153,8 @@ def _refuse_split_ties(filled: Ties, given: Mapping[str, Tensor], final: Mapping
 def _are_equal(first: Tensor, second: Tensor) -> bool:
     verdicts: list[bool] = []
 
-    def compare(index: int, region: Region, ours: np.ndarray, theirs: np.ndarray) -> None:
-        verdicts.append(np.array_equal(ours, theirs) or np.array_equal(ours, theirs, equal_nan=True))
+    def compare(index: int, ours: np.ndarray, theirs: np.ndarray) -> None:
+        verdicts.append(np.array_equal(ours, theirs, equal_nan=True))
 
-    reading.scan([first], compare, [second])
+    scanning.scan([(first, second)], scanning.differ, compare)
     return all(verdicts)

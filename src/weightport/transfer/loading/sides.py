@@ -84,6 +84,11 @@ class Side:
                 if layer in (UNKNOWN, CUSTOM) or layer.form == form.name or is_made_of_linears:
                     yield Reading(form, names, layer)
 
+    def moved(self, reading: "Reading", path: Key) -> "Reading":
+        """The same reading of another layer, which has the same leaves."""
+        leaves = self.leaves[path]
+        return Reading(reading.form, {leaf: leaves[leaf] for leaf in reading.names}, reading.layer)
+
 
 @dataclass(frozen=True)
 class Reading:

@@ -9,6 +9,7 @@ import numpy as np
 
 from weightport.core.dtypes import DTYPES
 from weightport.frameworks import Slot
+from weightport.frameworks.conventions import Layer
 from weightport.frameworks.conventions.layers import CUSTOM, UNKNOWN
 from weightport.tensors.derived import External
 from weightport.tensors.regions import Shape
@@ -34,7 +35,7 @@ class Translation:
         names = self.source.names
         layer = self.source.layer
         if layer == UNKNOWN:
-            layer = replace(layer, groups=self.target.layer.groups)
+            layer = Layer(groups=self.target.layer.groups)
         decoded = self.source.form.decode({leaf: self.tensors[name] for leaf, name in names.items()}, layer)
         self.roles = {role: tensor for roles in decoded.values() for role, tensor in roles.items()}
         self.bookkeeping = [names[leaf] for leaf, roles in decoded.items() if not roles]
