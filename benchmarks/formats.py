@@ -20,15 +20,20 @@ def read_row(name: str, weights: Path, source: Path, options: argparse.Namespace
     return [name, FORMATS[name].library, f"{ours:.3f} s", f"{theirs:.3f} s", f"{theirs / ours:.1f}x"]
 
 
-def conversion_cell(name: str, target: str, source: Path, options: argparse.Namespace) -> str:
-    output = source.with_name(f"out-{FORMATS[target].file}")
-    contenders = {"ours": harness.weightport("convert", source, output)}
-    is_possible = name != "tensorflow" or target == "safetensors"  # Its Python may have no other library.
-    if is_possible and (options.every_script or "safetensors" in (name, target)):
-        contenders["script"] = format_scripts.conversion(FORMATS[name], FORMATS[target], (source, output), options)
-    ours, *script = harness.race(contenders, options.conversions, lambda _: harness.remove(output)).values()
-    harness.remove(output)
-    return f"{ours.seconds:.2f} s" + "".join(f" ({theirs.seconds / ours.seconds:.1f}x)" for theirs in script)
+def conversion_row(name: str, source: Path, options: argparse.Namespace) -> list[str]:
+    outputs = {target: source.with_name(f"out-{FORMATS[target].file}") for target in WRITABLE}
+    contenders = {target: harness.weightport("convert", source, output) for target, output in outputs.items()}
+    # TensorFlow's Python may have no other library.
+    has_every_script = name == "safetensors" or (options.every_script and name != "tensorflow")
+    for target in WRITABLE if has_every_script else ["safetensors"]:
+        paths = (source, outputs[target])
+        contenders[f"{target} script"] = format_scripts.conversion(FORMATS[name], FORMATS[target], paths, options)
+    results = harness.race(contenders, options.conversions, lambda _: list(map(harness.remove, outputs.values())))
+    return [name, *(cell(results[target], results.get(f"{target} script")) for target in WRITABLE)]
+
+
+def cell(ours: harness.Result, script: harness.Result | None) -> str:
+    return f"{ours.seconds:.2f} s" + (f" ({script.seconds / ours.seconds:.1f}x)" if script else "")
 
 
 def copy_limit(weights: Path) -> float:
@@ -54,7 +59,7 @@ def main() -> None:
         for name in options.formats:
             source = folder / FORMATS[name].file
             reads.append(read_row(name, weights, source, options))
-            harness.print_row(name, *(conversion_cell(name, target, source, options) for target in WRITABLE))
+            harness.print_row(*conversion_row(name, source, options))
             harness.remove(source)
     print()
     harness.print_header("format", "peer", "read", "peer's read", "speed-up")
