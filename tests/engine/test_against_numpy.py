@@ -132,7 +132,7 @@ def test_any_chain_reads_and_writes_as_numpy_does(chain, block, run, local):
         mock.patch.object(tensor, "RUN_BYTES", run),
         mock.patch.object(strided.Stored, "rereads_cheaply", local),
         mock.patch.object(views, "_SPARE_BYTES", block),
-        mock.patch.object(reading, "_TINY_BYTES", 16),
+        mock.patch.object(reading, "TINY_BYTES", 16),
         tempfile.TemporaryDirectory() as folder,
     ):
         assert_same(lazy.numpy(), values)

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -68,3 +71,17 @@ def test_a_callers_checkpoint_stays_open(tmp_path):
     checkpoint = wp.open(tmp_path / "a.safetensors")
     assert wp.verify(checkpoint) and wp.diff(checkpoint, checkpoint) and wp.convert(checkpoint, tmp_path / "b")
     assert checkpoint["w"].numpy().tolist() == [1, 1, 1]
+
+
+def test_more_shards_than_a_process_may_open_at_first(tmp_path):
+    wp.save({f"w{i}": np.full(2, i) for i in range(150)}, tmp_path, max_shard_size=16)
+    code = "import resource as r, weightport as wp; r.setrlimit(r.RLIMIT_NOFILE, (128, 1024)); print(wp.verify('.'))"
+    said = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert "150 tensors, 150 checksums match" in said.stdout, said.stderr
+
+
+def test_one_fault_among_many_tiny_tensors_is_pinned_on_its_own():
+    a = {f"w{i}": np.full(i % 5, i, ["f4", "f2", "i1"][i % 3]) for i in range(120)}
+    b = {**a, "w52": np.array([52, np.inf], "f2")}
+    assert {name: each.count for name, each in wp.diff(a, b).differences.items()} == {"w52": 1}
+    assert wp.verify(b).infinite == {"w52": 1}

@@ -17,7 +17,7 @@ from weightport.frameworks.base import Arrays, Commit, Pairs
 from weightport.frameworks.shards import Shard, Sharded
 from weightport.frameworks.torch_casts import cast_by_torch
 from weightport.storage import system
-from weightport.tensors import reading
+from weightport.tensors import reading, scanning
 from weightport.tensors.regions import Shape
 from weightport.tensors.strided import InMemory
 from weightport.tensors.tensor import Tensor
@@ -137,8 +137,12 @@ def _marked_changed(array: Any) -> Any:
     return array
 
 
+class _Host:
+    check, fill = staticmethod(scanning.check), staticmethod(reading.fill)
+
+
 def _reader(place: Any) -> Any:
-    return reading if _is_host(place) else cuda.TorchDevice(place)
+    return _Host if _is_host(place) else cuda.TorchDevice(place)
 
 
 def _local_parts(old: Any, tensor: Tensor, place: Any) -> list[tuple[Tensor, Any]]:

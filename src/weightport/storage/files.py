@@ -101,7 +101,7 @@ class LocalFile(File):
         with explained("open", self.name):
             if not stat.S_ISREG(path.stat().st_mode):
                 raise FormatError(f"{self.name} is not a regular file. Save the checkpoint to a file first.")
-            self._fd = os.open(path, os.O_RDONLY | system.O_BINARY)
+            self._fd = system.open_for_reading(path)
             status = os.fstat(self._fd)
             self.size, self.changed = status.st_size, status.st_ctime_ns
             self.version = version or self._version()

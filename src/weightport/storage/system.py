@@ -12,7 +12,21 @@ MAX_BUFFERS = 1024  # IOV_MAX on Linux and macOS.
 O_BINARY = getattr(os, "O_BINARY", 0)
 
 _HUGE_PAGES_FROM = 4 << 20
+_SPARE_DESCRIPTORS = 64
 _seek_lock = threading.Lock()
+
+
+def open_for_reading(path: Path) -> int:
+    """A descriptor that may be held for long. macOS allows 256 at first, fewer than some models have shards."""
+    fd = os.open(path, os.O_RDONLY | O_BINARY)
+    if fd >= _SPARE_DESCRIPTORS and sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if soft - _SPARE_DESCRIPTORS <= fd < soft:
+            with contextlib.suppress(ValueError, OSError):  # At the system's own limit, the next open says so.
+                resource.setrlimit(resource.RLIMIT_NOFILE, (2 * soft if hard < 0 else min(2 * soft, hard), hard))
+    return fd
 
 
 def read_at(fd: int, buffers: Sequence[memoryview], offset: int) -> int:

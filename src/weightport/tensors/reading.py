@@ -1,10 +1,8 @@
-"""Reading many tensors at once, on threads: into arrays, or past a visitor."""
+"""Reading many tensors at once, on threads, into arrays."""
 
-import threading
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate
 from typing import TypeVar
@@ -16,21 +14,19 @@ from weightport.core.scratch import aligned_empty
 from weightport.core.threads import Task, run_tasks
 from weightport.tensors import blocks
 from weightport.tensors.kernels import as_bytes
-from weightport.tensors.regions import Region, Shape, as_slices, whole
+from weightport.tensors.regions import Shape, as_slices
 from weightport.tensors.strided import Stored
 from weightport.tensors.tensor import Targets, Tensor
 
 Item = TypeVar("Item")
 
-_TINY_BYTES = 1 << 15
-# Threads that all visit tiny tensors would only pass the GIL around, at every NumPy call.
-_tiny_turn = threading.RLock()
+TINY_BYTES = 1 << 15
 
 
 def read_array(tensor: Tensor) -> np.ndarray:
     """A new array with the tensor's values. A small one is read at once, without planning any tasks."""
     raw = tensor.raw
-    if not 0 < raw.nbytes <= _TINY_BYTES:
+    if not 0 < raw.nbytes <= TINY_BYTES:
         return read_arrays([tensor])[0]
     array = np.empty(raw.shape, raw.type.carrier)
     raw.read_many([(raw, as_bytes(array))])
@@ -45,13 +41,13 @@ def read_arrays(tensors: Sequence[Tensor]) -> list[np.ndarray]:
     arrays, tiny, others, carriers = [], [], [], []
     room = memoryview(b"")
     for raw in raws:
-        if (size := raw.nbytes) > _TINY_BYTES or not size:
+        if (size := raw.nbytes) > TINY_BYTES or not size:
             others.append(raw)
             carriers.append(aligned_empty(raw.shape, raw.type.carrier))
             arrays.append(carriers[-1].view(raw.type.numpy))
             continue
         if size > len(room):
-            room = aligned_empty((2 * _TINY_BYTES,), np.dtype(np.uint8)).data
+            room = aligned_empty((2 * TINY_BYTES,), np.dtype(np.uint8)).data
         buffer, room = room[:size], room[size + -size % 16 :]
         tiny.append((raw, buffer))
         arrays.append(np.ndarray(raw.shape, raw.type.numpy, buffer))
@@ -78,40 +74,6 @@ def _filling_tasks(
         elif array.size:
             small.append((tensor, as_bytes(array)))
     return tasks + batch_tasks(read_whole, small, [len(buffer) for _, buffer in small])
-
-
-@collector_paused()
-def scan(tensors: Sequence[Tensor], visit: Callable[..., object], *beside: Sequence[Tensor]) -> None:
-    """Call `visit(position in tensors, region, values)` for every block, from several threads.
-
-    Each list `beside` has tensors of the same shapes, whose values in that region are passed as well.
-    """
-    sides = (tensors, *beside)
-
-    def visit_block(index: int, region: Region) -> None:
-        with ExitStack() as held:
-            visit(index, region, *(held.enter_context(side[index].borrow(region)) for side in sides))
-
-    def visit_batch(indices: Sequence[int]) -> None:
-        with _tiny_turn:
-            batch = [side[index] for side in sides for index in indices]
-            arrays = [np.empty(tensor.shape, tensor.type.carrier) for tensor in batch]
-            read_whole(list(zip(batch, map(as_bytes, arrays), strict=True)))
-            for position, index in enumerate(indices):
-                visit(index, whole(arrays[position].shape), *arrays[position :: len(indices)])
-
-    sizes = [tensor.nbytes for tensor in tensors]
-    tiny = [index for index, size in enumerate(sizes) if 0 < size <= _TINY_BYTES]
-    tasks = batch_tasks(visit_batch, tiny, [sizes[index] for index in tiny])
-    for index, size in enumerate(sizes):
-        if size > _TINY_BYTES:
-            tasks += [partial(visit_block, index, region) for region in blocks.blocks(*(side[index] for side in sides))]
-    run_reads(tasks, [tensor for side in sides for tensor in side])
-
-
-def check(tensors: Iterable[Tensor]) -> None:
-    """Raise now whatever the values would raise later: a checksum mismatch, an overflow."""
-    scan([tensor.raw for tensor in tensors if tensor.fallible], lambda *_: None)
 
 
 def run_reads(

@@ -12,7 +12,7 @@ from weightport.core.errors import ConfigError, NotFoundError, StorageError
 from weightport.sources.step_records import Metrics, Record
 from weightport.storage.addresses import Address, locate
 from weightport.storage.locations import LocalLocation
-from weightport.tensors import reading
+from weightport.tensors import scanning
 from weightport.training.background import BackgroundSave
 from weightport.training.capture import capture
 from weightport.training.leniency import Leniency
@@ -164,7 +164,7 @@ class CheckpointManager:
         self.wait()
         _, stored = self._run.open(None if step is None else _step_number(step))
         with stored:
-            reading.check(stored.values())
+            scanning.check(stored.values())
 
     def delete(self, step: int) -> None:
         """Remove a step, such as a damaged one. In a job of several processes, call it from one."""

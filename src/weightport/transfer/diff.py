@@ -15,9 +15,7 @@ from weightport.core.errors import WeightportError
 from weightport.core.names import listing, printable
 from weightport.sources.open import OpenOptions, borrow
 from weightport.tensors import floats
-from weightport.tensors.kernels import as_bytes
-from weightport.tensors.reading import scan
-from weightport.tensors.regions import Region
+from weightport.tensors.scanning import differ, scan
 from weightport.tensors.tensor import Tensor
 from weightport.transfer.preparing import prepare
 
@@ -107,12 +105,13 @@ def diff(
     exact = atol is None and rtol is None
     with borrow(a, **options) as opened, borrow(b, **options) as second:
         first = prepare(opened, recipe=recipe, params=params, config=config).checkpoint
-        names = list(dict.fromkeys([*first, *second]))
-        pairs = {name: (first[name], second[name]) for name in first if name in second}
+        ours, theirs = dict(first.items()), dict(second.items())
+        pairs = {name: (tensor, theirs[name]) for name, tensor in ours.items() if name in theirs}
         errors = _errors({name: pair for name, pair in pairs.items() if _comparable(*pair)}, atol or 0, rtol or 0)
     differences = {}
+    names = ours | theirs
     for name in names:
-        one, other = first.get(name), second.get(name)
+        one, other = ours.get(name), theirs.get(name)
         max_error, count = errors.get(name, (0.0, 0))
         if one is None or other is None:
             differences[name] = Difference(name, "missing", one, other)
@@ -133,32 +132,23 @@ def _comparable(a: Tensor, b: Tensor) -> bool:
 def _errors(pairs: Mapping[str, tuple[Tensor, Tensor]], atol: float, rtol: float) -> dict[str, tuple[float, int]]:
     """The largest error and the number of elements out of tolerance, for the pairs whose bytes differ."""
     names = list(pairs)
-    firsts = [a.raw for a, _ in pairs.values()]
-    seconds = [b.raw.reshape(a.raw.shape) for a, b in pairs.values()]
+    rows = [(a.raw, b.raw if b.raw is b else b.raw.reshape(a.raw.shape)) for a, b in pairs.values()]
     errors: dict[str, tuple[float, int]] = {}
     lock = threading.Lock()
 
-    def compare(index: int, region: Region, a: np.ndarray, b: np.ndarray) -> None:
-        types = firsts[index].type, seconds[index].type
-        if types[0] == types[1] and _same_bytes(a, b):
+    def measure(index: int, a: np.ndarray, b: np.ndarray) -> None:
+        name, types = names[index], (rows[index][0].type, rows[index][1].type)
+        if a.size <= _PIECE and types[0] == types[1] and a.tobytes() == b.tobytes():
             return
-        tolerance = (0, 0) if pairs[names[index]][0].type.kind == "packed" else (atol, rtol)
+        tolerance = (0, 0) if pairs[name][0].type.kind == "packed" else (atol, rtol)
         for start in range(0, a.size, _PIECE):
-            piece = slice(start, start + _PIECE)
-            error, count = _piece_error(a.reshape(-1)[piece], b.reshape(-1)[piece], types, *tolerance)
+            error, count = _piece_error(a[start : start + _PIECE], b[start : start + _PIECE], types, *tolerance)
             with lock:
-                before = errors.get(names[index], (0.0, 0))
-                errors[names[index]] = (max(before[0], error), before[1] + count)
+                before = errors.get(name, (0.0, 0))
+                errors[name] = (max(before[0], error), before[1] + count)
 
-    scan(firsts, compare, seconds)
+    scan(rows, differ, measure)
     return errors
-
-
-def _same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
-    if a.size <= _PIECE:
-        return a.tobytes() == b.tobytes()
-    word = np.uint8 if a.nbytes % 8 else np.uint64
-    return np.array_equal(np.frombuffer(as_bytes(a), word), np.frombuffer(as_bytes(b), word))
 
 
 def _piece_error(

@@ -6,12 +6,13 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from weightport.core.collection import collector_paused
 from weightport.core.names import printable
 from weightport.sources.open import OpenOptions, borrow
 from weightport.sources.step_records import verify_step
 from weightport.tensors import floats
-from weightport.tensors.reading import scan, stored_sources
-from weightport.tensors.regions import Region
+from weightport.tensors.reading import stored_sources
+from weightport.tensors.scanning import Types, scan
 
 _LINES = 20
 
@@ -47,6 +48,7 @@ class Verification:
     __repr__ = __str__
 
 
+@collector_paused()
 def verify(source: Any, **options: Unpack[OpenOptions]) -> Verification:
     """Read all of a source. Damage to its structure or a checksum mismatch raises; NaN and infinity are counted."""
     with borrow(source, **options) as checkpoint:
@@ -54,13 +56,11 @@ def verify(source: Any, **options: Unpack[OpenOptions]) -> Verification:
         names, tensors = list(checkpoint), [tensor.raw for tensor in checkpoint.values()]
         found: list[tuple[int, int, int]] = []
 
-        def count(index: int, region: Region, values: np.ndarray) -> None:
-            type = tensors[index].type
-            if type.kind in ("float", "complex") and floats.any_special(values, type):
-                wide = floats.widen(values, type)
-                found.append((index, int(np.count_nonzero(np.isnan(wide))), int(np.count_nonzero(np.isinf(wide)))))
+        def count(index: int, values: np.ndarray) -> None:
+            wide = floats.widen(values, tensors[index].type)
+            found.append((index, int(np.count_nonzero(np.isnan(wide))), int(np.count_nonzero(np.isinf(wide)))))
 
-        scan(tensors, count)
+        scan([(tensor,) for tensor in tensors], _any_special, count)
     nan: dict[str, int] = {}
     infinite: dict[str, int] = {}
     for index, *counts in sorted(found):
@@ -69,3 +69,7 @@ def verify(source: Any, **options: Unpack[OpenOptions]) -> Verification:
                 totals[names[index]] = totals.get(names[index], 0) + amount
     checksummed = sum(any(part.checksum for part in stored_sources([tensor])) for tensor in tensors)
     return Verification(checkpoint.origin, len(tensors), checksummed, nan, infinite)
+
+
+def _any_special(types: Types, values: np.ndarray) -> bool:
+    return types[0].kind in ("float", "complex") and floats.any_special(values, types[0])
