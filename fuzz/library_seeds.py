@@ -1,5 +1,6 @@
 """Seeds in the formats that we only read, written by their own libraries."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -63,3 +64,34 @@ def hdf5_files(folder: Path) -> Iterator[bytes]:
         file["vars"].attrs["name"] = "dense"
         file.create_dataset("packed", data=_MATRIX, compression="gzip")
     yield (folder / "seed").read_bytes()
+
+
+def orbax_files(folder: Path) -> Iterator[bytes]:
+    """Each file of an uncompressed checkpoint, after a byte that says which it is."""
+    import tensorstore
+
+    store = {
+        "driver": "ocdbt",
+        "base": f"file://{folder}/orbax/",
+        "config": {"compression": None, "max_inline_value_bytes": 1024},
+    }
+    shards = [{"name": "sharding_indexed", "configuration": {"chunk_shape": [1, 4]}}]
+    layouts = {"zarr": {"compressor": {"id": "zstd"}, "chunks": [1, 4]}, "zarr3": {"codecs": shards}}
+    with tensorstore.Transaction(atomic=False) as transaction:
+        target = tensorstore.KvStore.open(store).result().with_transaction(transaction)
+        for driver, metadata in layouts.items():
+            spec = {"driver": driver, "kvstore": "memory://", "metadata": metadata}
+            array = tensorstore.open(spec, create=True, dtype="float32", shape=(2, 4)).result()
+            array[...] = _MATRIX[:, :4]
+            for key in array.kvstore.list().result():
+                target[f"{driver}/{key.decode()}"] = array.kvstore[key]
+    leaves = {
+        name: {"key_metadata": [{"key": name, "key_type": 2}], "value_metadata": {"value_type": "np.ndarray"}}
+        for name in layouts
+    }
+    (folder / "orbax" / "_METADATA").write_text(json.dumps({"tree_metadata": leaves}))
+    yield from (bytes([number]) + file.read_bytes() for number, file in enumerate(files_in(folder / "orbax")))
+
+
+def files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())

@@ -60,6 +60,22 @@ def read_dcp(data: bytes, folder: Path) -> None:
     read_all(folder / "dcp")
 
 
+def read_orbax(data: bytes, folder: Path) -> None:
+    from google_crc32c import value as crc32c
+
+    files = library_seeds.files_in(folder / "orbax")
+    file, data = files[int.from_bytes(data[:1]) % len(files)], data[1:]
+    sound = file.read_bytes()
+    if file.name != "_METADATA":  # An OCDBT table, whose length is fixed by what points at it.
+        data = data.ljust(len(sound))[: len(sound) - 4]
+        data += crc32c(data).to_bytes(4, "little")
+    file.write_bytes(data)
+    try:
+        read_all(folder / "orbax")
+    finally:
+        file.write_bytes(sound)
+
+
 def read_recipe(data: bytes, folder: Path) -> None:
     (folder / "input.yaml").write_bytes(data)
     recipe = wp.Recipe.open(folder / "input.yaml")
@@ -92,6 +108,7 @@ TARGETS = {
     "onnx": Target(library_seeds.onnx_files, read_file),
     "netcdf": Target(library_seeds.netcdf_files, read_file),
     "hdf5": Target(library_seeds.hdf5_files, read_file),
+    "orbax": Target(library_seeds.orbax_files, read_orbax),
     "recipe": Target(seeds.recipes, read_recipe),
     "trace": Target(seeds.trace_header, read_trace),
 }

@@ -70,6 +70,7 @@ def test_real_burn_computes_with_our_pack(tmp_path, flipped, labels):
 @pytest.mark.parametrize("suffix", ["bpk", "mpk"])
 def test_trees_and_metadata_round_trip(tmp_path, suffix):
     tree = {"arrays": awkward(), "blocks": ({"a.b": distinct(2, 1, 3)}, None), "step": 3}
+    tree["sweep"] = {"id": "lr", "param": 0.5}  # Named like one of burn's parameters.
     wp.save(tree, tmp_path / f"a.{suffix}", metadata={"run": "b"})
     with wp.open(tmp_path / f"a.{suffix}") as checkpoint:
         assert_same(checkpoint.tree(), tree)

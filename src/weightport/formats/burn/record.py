@@ -115,7 +115,7 @@ class _RecordUnpacker(msgpack.Unpacker):
                     f"{self.file.name} holds {_tensor_name(name)!r} as burn before 0.14 did, which we do not read. "
                     "Load it in burn 0.14 with the feature record-backward-compat, and save it again."
                 )
-            case {"id": str(), "param": _}:
+            case {"id": str(), "param": dict()}:
                 raise self.damaged(f"tensor {_tensor_name(name)!r} is malformed")
         return entries
 
