@@ -58,6 +58,17 @@ class Lambda(nn.Module):
         return self.function(x)
 
 
+class Wrapped(nn.Module):
+    """A module with some code around its call."""
+
+    def __init__(self, inner, code):
+        super().__init__()
+        self.inner, self.code = inner, code
+
+    def forward(self, x):
+        return self.code(self.inner, x)
+
+
 def attend(q, k, v, heads=4, scale=None, keep=None):
     q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in (q, k, v))
     mask = None if keep is None else keep[:, None, None]

@@ -1,14 +1,19 @@
 """Each mistake is found at its module, with its cause, and no cause is made up."""
 
+import mlx.core as mx
+import mlx.nn
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
+import weightport as wp
 from tests.comparison.models import (
     Encoder,
     EncoderPort,
     Lambda,
     RawAttention,
+    Wrapped,
     compare,
     convnet,
     edited,
@@ -186,3 +191,48 @@ def test_an_unknown_mistake_gets_no_cause():
     comparison = compare(reference, edited(reference, setting("", "1", Lambda(torch.sin))), noise(5, 16))
     assert verdict(comparison) == ("1", None)
     assert comparison.first.fault == "code"
+
+
+@pytest.mark.parametrize("reference_dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("theirs", ["none", "tanh"])
+@pytest.mark.parametrize("ours", ["none", "tanh"])
+def test_gelus_are_told_apart_in_bfloat16(ours, theirs, reference_dtype):
+    reference, x = randomized(nn.Sequential(nn.Linear(8, 64), nn.GELU(theirs))).to(reference_dtype), noise(32, 8)
+    port = mlx.nn.Sequential(mlx.nn.Linear(8, 64), mlx.nn.GELU(ours))
+    port.layers[0].update({name: mx.array(value.float().numpy()) for name, value in reference[0].state_dict().items()})
+    port.set_dtype(mx.bfloat16)
+    expected = wp.trace(reference, lambda model: model(x.to(reference_dtype)))
+    found = wp.trace(port, lambda model: model(mx.array(x.numpy(), mx.bfloat16)))
+    assert verdict(wp.compare(expected, found)) == (None if ours == theirs else ("layers.1", "activation"))
+
+
+@pytest.mark.parametrize(
+    ("code", "kind"),
+    [(lambda layer, x: F.leaky_relu(x + layer(x)), "activation"), (lambda layer, x: layer(x).relu(), "missing_term")],
+)
+def test_faults_around_an_activated_sum(code, kind):
+    layer, last = randomized(nn.Linear(8, 8)), Lambda(torch.sin)
+    reference = nn.Sequential(Wrapped(layer, lambda layer, x: (x + layer(x)).relu()), last)
+    assert verdict(compare(reference, nn.Sequential(Wrapped(layer, code), last), noise(9, 8))) == ("0", kind)
+
+
+def test_an_activation_whose_result_is_transposed():
+    layer, last = randomized(nn.Conv1d(4, 6, 1)), randomized(nn.Linear(6, 3))
+    reference, port = (
+        nn.Sequential(Wrapped(layer, lambda layer, x, f=function: f(layer(x)).mT), last)
+        for function in (F.gelu, F.silu)
+    )
+    assert verdict(compare(reference, port, noise(2, 4, 9))) == ("0", "activation")
+
+
+def test_the_weights_of_a_layer_that_the_reference_never_calls():
+    layer = randomized(nn.Conv1d(4, 4, 3, groups=4))
+    reference = Wrapped(layer, lambda layer, x: F.conv1d(x, layer.weight, layer.bias, groups=4).tanh())
+    port = Wrapped(layer, lambda layer, x: layer(x).tanh())
+    faults = {
+        "flipped": changing("inner.weight", lambda w: w.flip(-1)),
+        "never_loaded": changing("inner.bias", torch.zeros_like),
+    }
+    assert compare(reference, port, noise(2, 4, 9))
+    for kind, fault in faults.items():
+        assert verdict(compare(reference, edited(port, fault), noise(2, 4, 9))) == ("inner", kind)

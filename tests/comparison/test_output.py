@@ -54,6 +54,14 @@ def test_json(wrong):
     assert [module["status"] for module in data["modules"]] == ["agrees", "first", "differs", "differs"]
 
 
+def test_a_pass_says_what_precision_it_proves():
+    full, half = (compare(model(1e-5), port, noise(4, 8)) for port in (model(1e-5), model(1e-5).bfloat16()))
+    assert (full.precision, half.precision) == ("float32", "bfloat16")
+    assert full.resolution < 2e-5 < 2e-2 < half.resolution
+    assert str(full).startswith("The port matches the reference.")
+    assert str(half).startswith("The port matches the reference, as far as bfloat16 can show.")
+
+
 def test_a_comparison_can_be_sent_to_another_process(wrong):
     assert pickle.loads(pickle.dumps(wrong)).first.cause.kind == "epsilon"
 

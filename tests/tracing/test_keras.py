@@ -80,3 +80,9 @@ print(trace.framework, [len(call.weights) for call in trace.calls], model.layers
     environment = {**os.environ, "KERAS_BACKEND": "torch"}
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)
     assert result.stdout.strip() == "keras [0, 2, 4] False"
+
+
+def test_a_recurrent_layer_keeps_the_weights_of_a_cell_that_only_makes_its_first_state():
+    model = keras.Sequential([keras.Input((3, 2)), keras.layers.GRU(2, name="gru")])
+    trace = wp.trace(model, lambda model: model(np.ones((1, 3, 2), np.float32)))
+    assert {call.method for call in trace.calls if call.weights} == {"__call__"}

@@ -41,6 +41,20 @@ def test_what_holds_no_weights_is_refused(model):
         wp.trace(model, lambda model: np.ones(1))
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"include": 5}, "`include` must be an fnmatch pattern"),
+        ({"limit": "3"}, "`limit` must be a whole number"),
+        ({"weights": "no"}, "`weights` must be True or False"),
+        ({"run": lambda: None}, "`run` must take the model"),
+    ],
+)
+def test_wrongly_typed_arguments_are_refused(options, message):
+    with pytest.raises(wp.TraceError, match=message):
+        wp.trace(torch.nn.Linear(2, 2), **{"run": lambda model: model(torch.ones(2))} | options)
+
+
 def test_an_abstract_model_is_refused():
     with pytest.raises(wp.WeightportError, match=r"shapes but no values(.|\n)*weight"):
         wp.trace(torch.nn.Linear(2, 2, device="meta"), lambda model: model(torch.ones(2)))

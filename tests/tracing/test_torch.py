@@ -261,7 +261,7 @@ def test_a_run_of_another_model_is_refused():
 
 
 def test_run_must_be_a_function():
-    with pytest.raises(wp.WeightportError, match=r"must be a function.*not a Tensor"):
+    with pytest.raises(wp.WeightportError, match=r"must be a function.*not Tensor"):
         wp.trace(mlp(), X)
 
 

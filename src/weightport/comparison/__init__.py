@@ -1,4 +1,8 @@
-"""Comparing two traces: pairing their modules, finding the first that diverges, and saying why."""
+"""Comparing two traces: pairing their modules, finding the first that diverges, and saying why.
+
+`compare` runs the subpackages in this order: `pairing`, `search`, `causes`, `report`. A cause is tested with the
+formulas in `replay`, and all of them measure and lay out arrays with `arrays`.
+"""
 
 from weightport.comparison.causes import Cause
 from weightport.comparison.report.build import compare

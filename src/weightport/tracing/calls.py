@@ -45,10 +45,15 @@ def _meaningful(visits: Sequence[Visit]) -> list[Visit]:
         inner = {(child.site.path, child.site.method) for child in children.get(visit, ())}
         # A transform such as Linen's `scan` wraps a module in another of the same name.
         is_wrapper = visit.parent is not None and inner == {(visit.site.path, visit.site.method)}
-        is_setter = visit.site.method != "__call__" and not inner and not visit.outputs
-        return visit.finished and not is_wrapper and not is_setter
+        # A setter, or the maker of a cell's first state, would take the weights from the call that uses them.
+        is_idle = visit.site.method != "__call__" and not inner and _gives_nothing(visit)
+        return visit.finished and not is_wrapper and not is_idle
 
     return _pruned(visits, is_meaningful)
+
+
+def _gives_nothing(visit: Visit) -> bool:
+    return not visit.outputs or not (visit.inputs or any(array.any() for array in visit.outputs.values()))
 
 
 def _pruned(visits: Sequence[Visit], keep: Callable[[Visit], bool]) -> list[Visit]:

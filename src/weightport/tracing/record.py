@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 import random
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from fnmatch import fnmatchcase
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from weightport.core.arguments import as_patterns, require_type
 from weightport.core.names import listing
 from weightport.frameworks import Slot, Template
 from weightport.tensors.checkpoint import Checkpoint
@@ -48,9 +51,8 @@ def trace(
     >>> [call.path for call in trace(model, lambda model: model(torch.ones(2))).calls]
     ['', '0', '1']
     """
-    if not callable(run):
-        raise TraceError(f"`run` must be a function such as `lambda model: model(x)`, not a {type(run).__name__}.")
-    patterns = ["*"] if include is None else [include] if isinstance(include, str) else list(include)
+    _check_arguments(run, weights, limit, products)
+    patterns = ["*"] if include is None else as_patterns(include, "`include`", TraceError)
     # A short run with no weights is made many times over, so it does not read them to find slices.
     follows_weights = weights or limit is None
     recording = Recording(lambda path: any(fnmatchcase(path, p) for p in patterns), limit, follows_weights)
@@ -69,6 +71,20 @@ def trace(
     if include is not None:
         _check_patterns(patterns, recording.visits)
     return Trace(recording.framework or "tree", calls, outputs or last_outputs(calls), snapshot)
+
+
+def _check_arguments(run: Any, weights: Any, limit: Any, products: Any) -> None:
+    require_type(run, Callable, "`run`", "a function such as `lambda model: model(x)`", TraceError)
+    require_type(weights, bool, "`weights`", "True or False", TraceError)
+    require_type(products, bool, "`products`", "True or False", TraceError)
+    require_type(limit, Integral | None, "`limit`", "a whole number of calls", TraceError)
+    if inspect.isfunction(run):
+        try:
+            inspect.signature(run, follow_wrapped=False).bind("model")
+        except TypeError:
+            raise TraceError(
+                "`run` must take the model as its one argument, as `lambda model: model(x)` does."
+            ) from None
 
 
 def _weight_slots(model: Any) -> dict[str, Slot]:

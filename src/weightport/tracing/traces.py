@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from weightport.core.arguments import require_type
 from weightport.core.errors import WeightportError
 
 if TYPE_CHECKING:
@@ -89,20 +91,24 @@ class Trace:
         """Read a saved trace. Options are those of `weightport.open`."""
         from weightport.tracing.stored import read_trace
 
+        require_type(source, str | os.PathLike, "`source`", "the path of a saved trace", TraceError)
         return read_trace(source, **options)
 
     def save(self, destination: Address, **options: Any) -> None:
         """Write the trace as safetensors, whatever the suffix. Options are those of `weightport.save`."""
         from weightport.tracing.stored import write_trace
 
+        require_type(destination, str | os.PathLike, "`destination`", "a path", TraceError)
         write_trace(self, destination, **options)
 
     def children(self, call: Call | None) -> tuple[Call, ...]:
         """The calls made directly by `call`, in order; for None, the outermost calls."""
+        require_type(call, Call | None, "`call`", "one of the trace's `.calls`, or None", TraceError)
         return self._children.get(None if call is None else call.index, ())
 
     def weights_of(self, call: Call) -> dict[str, np.ndarray]:
         """The values of `call.weights`, each cut down to the part that the call used."""
+        require_type(call, Call, "`call`", "one of the trace's `.calls`", TraceError)
         stored = {local: weight for local, weight in call.weights.items() if weight.name in self.weights}
         return {local: np.asarray(weight.select(self.weights[weight.name])) for local, weight in stored.items()}
 

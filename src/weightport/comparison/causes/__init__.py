@@ -1,10 +1,10 @@
-"""Why a step diverges. A cause is a function of a `Evidence` that gives a `Finding` only if the numbers confirm it."""
+"""Why a step diverges. A cause is a function of an `Evidence` that gives a `Finding` only if the numbers confirm it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from weightport.comparison.causes import activations, attention, layers, norms, precision, values, weights
+from weightport.comparison.causes import activations, attention, layers, norms, precision, recurrent, values, weights
 from weightport.comparison.causes.evidence import Evidence
 from weightport.comparison.causes.findings import Cause, Fault, Finding
 
@@ -18,46 +18,48 @@ __all__ = [
     "Cause",
     "Fault",
     "Finding",
-    "Table",
+    "Tests",
     "diagnose",
 ]
 
 Test = Callable[[Evidence], Finding | None]
+Tests = tuple[tuple[Test, ...], ...]
+"""Rows, tried in order. Causes in one row compete: the best fit wins, and a tie names none."""
 
-Table = tuple[tuple[Test, ...], ...]
-
-UNDER_ROUNDING: Table = ((activations.gelu_under_rounding,),)
-SUBTLE: Table = (
+_OF_ATTENTION = (
+    attention.scale,
+    attention.soft_cap,
+    attention.mask,
+    attention.rope_pairing,
+    attention.rope_base,
+    attention.rope_extent,
+    attention.swapped_projections,
+    attention.heads,
+)
+# Those that can hide in a step whose error has grown a little.
+SUBTLE: Tests = (
     (norms.epsilon, norms.gain_offset, norms.swapped_vectors, norms.statistics),
     (activations.variant, activations.swapped_gate, activations.missing_addend),
-    *UNDER_ROUNDING,
+    (activations.gelu_under_rounding,),
 )
-OF_STEPS: Table = (
-    *SUBTLE,
-    (
-        attention.scale,
-        attention.soft_cap,
-        attention.mask,
-        attention.rope_pairing,
-        attention.rope_base,
-        attention.rope_extent,
-        attention.swapped_projections,
-        attention.heads,
-    ),
-)
-OF_WEIGHTS: Table = (
+# Those that can hide, in half precision, in a step whose error has not grown at all.
+UNDER_ROUNDING: Tests = ((activations.gelu_under_rounding,), _OF_ATTENTION)
+OF_STEPS: Tests = (*SUBTLE, _OF_ATTENTION)
+OF_WEIGHTS: Tests = (
     (precision.rounded_weight,),
     (weights.swapped,),
     (layers.matrix_layout, layers.kernel_layout, layers.hidden_transpose),
     (weights.never_loaded,),
     (weights.reshaped_for_transposed,),
 )
-OF_HELD_VALUES: Table = ((weights.swapped,), (weights.never_loaded,), (weights.altered,))
-# From the most specific evidence to the least. Causes in one row compete: the best fit wins, and a tie names none.
-CAUSES: Table = (
+# Those that need no replay, for a module that is known to be wrong.
+OF_HELD_VALUES: Tests = ((weights.swapped,), (weights.never_loaded,), (weights.altered,), (weights.rearranged,))
+# From the most specific evidence to the least.
+CAUSES: Tests = (
     *OF_STEPS,
     *OF_WEIGHTS,
     (layers.geometry,),
+    (recurrent.gate_order,),
     (values.other_layers_result,),
     (values.dropout,),
     (precision.rounded_result,),
@@ -71,7 +73,7 @@ CAUSES: Table = (
 )
 
 
-def diagnose(candidates: Sequence[Evidence], causes: Table = CAUSES) -> tuple[Evidence, Finding] | None:
+def diagnose(candidates: Sequence[Evidence], causes: Tests = CAUSES) -> tuple[Evidence, Finding] | None:
     """The best confirmed cause, and the evidence that confirms it."""
     for rivals in causes:
         for evidence in candidates:

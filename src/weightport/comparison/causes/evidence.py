@@ -12,10 +12,10 @@ import numpy as np
 from weightport.comparison.arrays.layouts import align
 from weightport.comparison.arrays.numerics import RELATED, SINGLE, is_float, relative_error, single
 from weightport.comparison.pairing.calls import Pairing
-from weightport.comparison.pairing.links import Link
+from weightport.comparison.pairing.links import Link, assemble
 from weightport.comparison.pairing.misplaced_weights import Misplaced, find_misplaced
 from weightport.comparison.pairing.noise import Noise, Precision
-from weightport.comparison.pairing.runs import Run, Use
+from weightport.comparison.pairing.runs import Use
 from weightport.comparison.replay.activations import Activation, fit_activation
 from weightport.comparison.replay.attention import Attention
 from weightport.comparison.replay.attention_search import fit_attention
@@ -43,8 +43,8 @@ class Evidence:
     noise: Noise
     known_forms: dict[Hashable, list[Any]]
     """Shared by all steps: layers repeat, and so do the results of the slow searches for their formulas."""
-    doubts_inner_weights: bool = False
-    """Whether to suspect, beside the module's own weights, those of inner layers whose output can't be compared."""
+    blamed: Call | None = None
+    """The module that is known to be wrong, once one is. Weights of the layers inside it are then suspect too."""
 
     @property
     def precision(self) -> Precision:
@@ -52,7 +52,7 @@ class Evidence:
 
     @cached_property
     def module(self) -> Call | None:
-        return self.pairing.port.author(self.link.port)
+        return self.blamed or self.pairing.port.author(self.link.port)
 
     @cached_property
     def origin(self) -> Use:
@@ -163,7 +163,7 @@ class Evidence:
     @cached_property
     def misplaced(self) -> Misplaced:
         fallback = self.pairing.reference.author(self.origin)
-        return find_misplaced(self.pairing, self.module, fallback, inner=self.doubts_inner_weights)
+        return find_misplaced(self.pairing, self.module, fallback, inner=self.blamed is not None)
 
     @cached_property
     def declared_epsilons(self) -> tuple[float, float] | None:
@@ -229,7 +229,7 @@ class Evidence:
         inputs = run.inputs(call) if call and call in run.layers and use.is_output else []
         if not inputs or not is_float(inputs[0].array):
             return None
-        linear = fit_linear(inputs[0].array, use.array, weights_of(run, call), self._reference_precision.rounding)
+        linear = fit_linear(inputs[0].array, use.array, run.read_all(call), self._reference_precision.rounding)
         return (inputs[0], linear) if linear and not linear.activated else None
 
     @cached_property
@@ -253,7 +253,7 @@ class Evidence:
     def _weights_of_step(self) -> dict[str, np.ndarray]:
         run = self.pairing.reference
         call = run.author(self._step)
-        return weights_of(run, call) if call in run.layers and not run.trace.children(call) else {}
+        return run.read_all(call) if call in run.layers and not run.trace.children(call) else {}
 
     @cached_property
     def _reference_precision(self) -> Precision:
@@ -294,7 +294,7 @@ class Evidence:
         return [link if link.reference.array is source.array else Link.between(link.port, source) for link in chosen]
 
     def _port_step(self, *, reorder_pairs: bool) -> Step:
-        sources = [_assemble(source.array, self._twins(source), reorder_pairs) for source in self._sources]
+        sources = [assemble(source.array, self._twins(source), reorder_pairs) for source in self._sources]
         found = self.expected if self.found is None else self.found
         if not self.hidden_layer:
             return replace(self.reference, sources=sources, output=found)
@@ -305,22 +305,6 @@ class Evidence:
 
         outputs = linear.matrix.shape[1]
         return replace(self.reference, sources=sources, observed=(following, found.reshape(-1, outputs)))
-
-
-def weights_of(run: Run, call: Call | None) -> dict[str, np.ndarray]:
-    return {str(weight): run.read(weight) for weight in run.weights(call)}
-
-
-def _assemble(reference: np.ndarray, links: list[Link], reorder_pairs: bool) -> np.ndarray:
-    """The reference's array, with the port's values wherever the links give them."""
-    result = reference if not links or links[0].covers_reference else np.array(reference, np.float32)
-    for link in links:
-        if link.layout:
-            layout = link.layout if reorder_pairs else replace(link.layout, pairs=None)
-            if link.covers_reference:
-                return layout.apply(link.port.array)
-            layout.put(link.port.array, into=result)
-    return result
 
 
 def _numbers(*calls: Call | None) -> list[float]:

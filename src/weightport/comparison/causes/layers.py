@@ -10,7 +10,7 @@ import numpy as np
 from weightport.comparison.arrays.hashes import ValueHash
 from weightport.comparison.arrays.layouts import Alignment
 from weightport.comparison.arrays.numerics import relative_error
-from weightport.comparison.causes.evidence import Evidence, weights_of
+from weightport.comparison.causes.evidence import Evidence
 from weightport.comparison.causes.findings import Finding
 from weightport.comparison.causes.weights import RESHAPED
 from weightport.comparison.pairing.links import overlay
@@ -124,7 +124,7 @@ def _linears(evidence: Evidence) -> tuple[Linear, list[Linear]] | None:
     fits = []
     for run, call in ((pairing.port, module), *((pairing.reference, other) for other in pairing.counterparts[module])):
         x, y = run.inputs(call)[0].array, run.outputs(call)[0].array
-        if not (fit := fit_linear(x, y, weights_of(run, call), evidence.precision.rounding)):
+        if not (fit := fit_linear(x, y, run.read_all(call), evidence.precision.rounding)):
             return None
         fits.append(fit)
     return fits[0], fits[1:]
@@ -144,7 +144,7 @@ def _convolutions(evidence: Evidence) -> tuple[Sliding, Sliding] | None:
         # One side padded its input beforehand, so both are fitted to the other's, which has some noise.
         inputs, tolerance = [min(inputs, key=np.size)] * 2, evidence.noise.tolerance(evidence.link)
     ours, theirs = (
-        fit_convolution(x, run.outputs(call)[0].array, weights_of(run, call), tolerance)
+        fit_convolution(x, run.outputs(call)[0].array, run.read_all(call), tolerance)
         for x, (run, call) in zip(inputs, sides, strict=True)
     )
     return (ours, theirs) if ours and theirs else None

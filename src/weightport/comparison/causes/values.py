@@ -47,10 +47,12 @@ def other_layers_result(evidence: Evidence) -> Finding | None:
     """The array is just what another layer of the reference gives, as when keys and values are exchanged."""
     pairing, link = evidence.pairing, evidence.link
     maker, due = pairing.port.relatives(link.port)[0], evidence.origin.call
-    if not maker.call or not pairing.must_match(maker) or due not in pairing.reference.layers:
+    if not (maker.call and due and link.is_whole and pairing.must_match(maker) and evidence.is_right(maker)):
         return None
-    for other in pairing.counterparts[maker.call] if evidence.is_right(maker) and link.is_whole else ():
-        if due and other.path != due.path and pairing.reference.parent(other) is pairing.reference.parent(due):
+    if due not in pairing.reference.layers or not pairing.claims(evidence.origin):
+        return None  # The port does not compute that layer at all.
+    for other in pairing.counterparts[maker.call]:
+        if other.path != due.path and other.parent == due.parent and other.kind == due.kind:
             text = (
                 f"Swapped layers: {maker.call.path} computes the reference's {other.path}, but its result is used as "
                 f"that of {due.path}. Check which weights it is given, and where its result goes."

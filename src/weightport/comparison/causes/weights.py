@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import permutations
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from weightport.comparison.arrays.numerics import RELATED, double, relative_erro
 from weightport.comparison.causes.evidence import Evidence
 from weightport.comparison.causes.findings import Finding
 from weightport.comparison.pairing.links import overlay
+from weightport.comparison.pairing.misplaced_weights import own_weights
 from weightport.tracing import Call, Weight
 
 RESHAPED = (
@@ -69,6 +71,30 @@ def reshaped_for_transposed(evidence: Evidence) -> Finding | None:
     return None
 
 
+def rearranged(evidence: Evidence) -> Finding | None:
+    """A weight that is no transposition of its twin, but becomes one once a known mistake is undone."""
+    theirs, ours = evidence.pairing.reference_weights, evidence.pairing.port_weights
+    for weight in own_weights(evidence.pairing, evidence.module, inner=True):
+        twins = theirs.holders.get(ours.hashes[weight], [])
+        if len(twins) != 1 or weight in ours.constants:
+            continue
+        mine, other = (np.squeeze(values) for values in (ours.run.read(weight), theirs.run.read(twins[0])))
+        if mine.ndim < 2 or _is_transposition(mine, other, evidence):
+            continue
+        is_kernel = len(ours.run.shape(weight)) > 2 and any("conv" in (call.kind or "") for call in ours.owners[weight])
+        if is_kernel and any(_is_transposition(np.flip(mine, axis), other, evidence) for axis in range(mine.ndim)):
+            text = f"The kernel {weight} is flipped along a spatial axis. Reverse it as you load it."
+            return blame_weight(evidence, weight, "flipped", text)
+        if mine.ndim == 2 and _is_transposition(mine.reshape(mine.shape[::-1]), other, evidence):
+            return blame_weight(evidence, weight, "reshaped", RESHAPED.format(weight))
+    return None
+
+
+def _is_transposition(first: np.ndarray, second: np.ndarray, evidence: Evidence) -> bool:
+    orders = (order for order in permutations(range(first.ndim)) if first.transpose(order).shape == second.shape)
+    return any(relative_error(first.transpose(order), second) <= evidence.precision.visible for order in orders)
+
+
 def blame_weight(evidence: Evidence, weight: Weight, kind: str, text: str) -> Finding:
     return Finding(kind, text, fault="weights", module=_nearest(evidence, evidence.pairing.port_weights.owners[weight]))
 
@@ -117,7 +143,7 @@ def mismatches(evidence: Evidence) -> Iterator[tuple[Weight, Weight]]:
         shape = evidence.pairing.port.shape(stray)
         same_size = [due for due in missing if theirs.hashes[due].size == ours.hashes[stray].size]
         fused = [due for due in missing if _may_be_fused(shape, evidence.pairing.reference.shape(due))]
-        is_own = stray in evidence.pairing.port.weights(evidence.module) or evidence.doubts_inner_weights
+        is_own = stray in evidence.pairing.port.weights(evidence.module) or evidence.blamed is not None
         yield from ((stray, due) for due in same_size or (fused if is_own else []))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -26,6 +26,8 @@ def overlay(first: np.ndarray, second: np.ndarray) -> Alignment | None:
 
 @dataclass(frozen=True, eq=False)
 class Link:
+    """An array of the port, the array of the reference that it may stand for, and how one lies in the other."""
+
     port: Use
     reference: Use
     alignment: Alignment | None
@@ -97,6 +99,18 @@ def closest(port: Use, candidates: Iterable[Use], good_enough: float = 0.0) -> L
     return best
 
 
+def assemble(reference: np.ndarray, links: list[Link], reorder_pairs: bool) -> np.ndarray:
+    """The reference's array, with the port's values wherever the links give them."""
+    result = reference if not links or links[0].covers_reference else np.array(reference, np.float32)
+    for link in links:
+        if link.layout:
+            layout = link.layout if reorder_pairs else replace(link.layout, pairs=None)
+            if link.covers_reference:
+                return layout.apply(link.port.array)
+            layout.put(link.port.array, into=result)
+    return result
+
+
 class SimilarArrays:
     """Shortlists the arrays that may equal a given one in some layout, by statistics that no layout changes."""
 
@@ -104,7 +118,7 @@ class SimilarArrays:
         by_size = defaultdict(list)
         for use in values:
             by_size[use.array.size].append(use)
-        self._by_size = {size: _OfOneSize(uses) for size, uses in by_size.items()}
+        self._by_size = {size: _SameSize(uses) for size, uses in by_size.items()}
 
     def like(self, use: Use, after: int) -> Iterable[Use]:
         """Arrays of the same size: those with the nearest statistics, and the next few after a time."""
@@ -114,7 +128,7 @@ class SimilarArrays:
             yield from group.uses[start : start + _SHORTLIST]
 
 
-class _OfOneSize:
+class _SameSize:
     def __init__(self, uses: list[Use]) -> None:
         self.uses = uses
         self.times = np.array([use.time for use in uses])

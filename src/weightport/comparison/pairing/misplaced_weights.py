@@ -22,20 +22,12 @@ class Misplaced:
 
 
 def find_misplaced(pairing: Pairing, module: Call | None, fallback: Call | None, *, inner: bool) -> Misplaced:
-    """`fallback` is the reference's call to go by if the module has no counterpart.
-
-    With `inner`, the weights of the layers inside the module that have no counterpart count as its own.
-    """
+    """`fallback` is the reference's call to go by if the module has no counterpart."""
     port, theirs, ours = pairing.port, pairing.reference_weights, pairing.port_weights
     # A module that is no layer may have been handed a weight of one around it, such as a table of position biases.
     lenders = [] if module in port.layers else list(port.lineage(module))[1:]
     lent = [weight for call in lenders for weight in port.weights(call) if not ours.twins(weight, theirs)]
-    own = port.weights(module) + [
-        weight for child in port.trace.children(module) for weight in _doubtful(pairing, child)
-    ]
-    if inner and module:
-        unpaired = (call for call in port.subtree(module) if call is not module and not pairing.counterparts[call])
-        own += [weight for call in unpaired for weight in port.weights(call)]
+    own = own_weights(pairing, module, inner=inner)
     if module is None or not (own or lent):
         return Misplaced([], [])
     places = pairing.counterparts[module] or ([fallback] if fallback else [])
@@ -43,6 +35,16 @@ def find_misplaced(pairing: Pairing, module: Call | None, fallback: Call | None,
     held |= dict.fromkeys(weight for call in lenders for weight in port.weights(call))
     strays = [weight for weight in own if not ours.is_within(weight, theirs, due)]
     return Misplaced(strays + lent, [weight for weight in due if not theirs.is_within(weight, ours, held)])
+
+
+def own_weights(pairing: Pairing, module: Call | None, *, inner: bool) -> list[Weight]:
+    """With `inner`, also the weights of the layers inside the module that have no counterpart to be checked against."""
+    port = pairing.port
+    own = port.weights(module) + [weight for call in port.trace.children(module) for weight in _doubtful(pairing, call)]
+    if inner and module:
+        unpaired = (call for call in port.subtree(module) if not pairing.counterparts[call])
+        own += [weight for call in unpaired for weight in port.weights(call)]
+    return list(dict.fromkeys(own))
 
 
 def _doubtful(pairing: Pairing, child: Call) -> list[Weight]:

@@ -33,6 +33,9 @@ class Use:
 
 
 class Run:
+    """A *layer* is a call that has weights, and no such call inside it. An array's *author* is the call whose own code
+    hands it over: the call that returns it, or the parent of the call that takes it."""
+
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.timeline: list[Use] = []
@@ -80,7 +83,7 @@ class Run:
         return self._relatives[self.family(use)]
 
     def author(self, use: Use) -> Call | None:
-        """The call whose own code handed the array over; None for the run itself."""
+        """None for the run itself."""
         return use.call if use.is_output or use.call is None else self.parent(use.call)
 
     def sources(self, use: Use) -> list[Use]:
@@ -116,7 +119,6 @@ class Run:
 
     @cached_property
     def layers(self) -> dict[Call, None]:
-        """The calls that have weights, and no such call inside them."""
         owners = [call for call in self.trace.calls if call.weights]
         outer = {around for call in owners for around in self.lineage(self.parent(call))}
         return dict.fromkeys(call for call in owners if call not in outer)
@@ -128,6 +130,10 @@ class Run:
     def read(self, weight: Weight) -> np.ndarray:
         tensor = weight.select(self.stored[weight.name])
         return tensor.array.view(tensor.dtype) if isinstance(tensor, InMemory) else np.asarray(tensor)
+
+    def read_all(self, call: Call | None) -> dict[str, np.ndarray]:
+        """The values of the call's own weights, by their stored names."""
+        return {str(weight): self.read(weight) for weight in self.weights(call)}
 
     def shape(self, weight: Weight) -> tuple[int, ...]:
         sliced = [axis for axis, position in enumerate(weight.index) if position is not None]

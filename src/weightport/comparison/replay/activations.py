@@ -9,7 +9,7 @@ from itertools import combinations
 
 import numpy as np
 
-from weightport.comparison.arrays.layouts import Window
+from weightport.comparison.arrays.layouts import Window, layouts
 from weightport.comparison.arrays.numerics import double, is_float
 from weightport.comparison.replay.steps import Form, Step
 
@@ -17,7 +17,7 @@ _RECENT = 4
 erf = np.vectorize(math.erf, otypes=[float])
 
 
-def _sigmoid(x: np.ndarray) -> np.ndarray:
+def sigmoid(x: np.ndarray) -> np.ndarray:
     return 1 / (1 + np.exp(-x))
 
 
@@ -27,10 +27,10 @@ FUNCTIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "ReLU": lambda x: np.maximum(x, 0),
     EXACT_GELU: lambda x: x * (1 + erf(x / math.sqrt(2))) / 2,
     TANH_GELU: lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
-    "quick GELU, x * sigmoid(1.702 x)": lambda x: x * _sigmoid(1.702 * x),
-    "SiLU (swish)": lambda x: x * _sigmoid(x),
+    "quick GELU, x * sigmoid(1.702 x)": lambda x: x * sigmoid(1.702 * x),
+    "SiLU (swish)": lambda x: x * sigmoid(x),
     "tanh": np.tanh,
-    "sigmoid": _sigmoid,
+    "sigmoid": sigmoid,
     "ReLU6": lambda x: np.clip(x, 0, 6),
     "squared ReLU": lambda x: np.maximum(x, 0) ** 2,
     "ELU": lambda x: np.where(x > 0, x, np.expm1(x)),
@@ -63,7 +63,10 @@ class Factor:
         def cut() -> np.ndarray:
             if self.addend is not None:
                 return Factor(self.source).read(step, rows) + Factor(self.addend).read(step, rows)
-            table = step.sources[self.source].reshape(step.output.size // step.output.shape[-1], -1)[rows]
+            source = step.sources[self.source]
+            if not self.half and source.shape != step.output.shape:
+                source = layouts(source.shape, step.output.shape)[0].apply(source)  # Its channels may have moved.
+            table = source.reshape(step.output.size // step.output.shape[-1], -1)[rows]
             return double(self.half.apply(table) if self.half else table).reshape(len(rows), -1)
 
         return step.remember(self, cut)

@@ -58,7 +58,7 @@ class Norm(Form):
         return (values - mean) / spread * gain + self._vector(self.bias, channel, 0)
 
     def cancellation(self, step: Step) -> float:
-        """How many times the mean square exceeds the variance, which is how much subtracting them magnifies rounding."""
+        """The mean square over the variance: how much a variance taken as a difference magnifies rounding."""
         _, _, mean, variance, _ = self._remembered_sample(step, step.rows(self.table))
         ratios = 1 + mean**2 / (variance + self.epsilon)
         return float(np.sqrt(np.square(ratios).mean())) if self.centered and self.scope != "stored" else 1.0

@@ -50,7 +50,9 @@ def _run(source: Trace | Address, role: str, files: ExitStack) -> Run:
         )
     run = Run(unfold(source))
     if not run.outputs(None):
-        raise TraceError(f"The {role}'s trace has no output to compare. Make `run` return the model's result.")
+        raise TraceError(
+            f"The {role}'s trace has no output to compare. Make `run` return the model's result, and set no `limit`."
+        )
     return run
 
 

@@ -10,6 +10,7 @@ from typing import Literal
 import msgspec
 
 from weightport.comparison.causes import Cause, Fault
+from weightport.core.arguments import require_type
 from weightport.storage.publish import publish_bytes
 
 Status = Literal["agrees", "first", "differs", "not compared"]
@@ -109,8 +110,10 @@ class Comparison:
         """Write a page that needs no other file and no network, and return its path."""
         from weightport.comparison.report.page import render_page
 
-        publish_bytes(Path(path), render_page(self).encode())
-        return Path(path)
+        require_type(path, str | os.PathLike, "`path`", "the path of the page to write")
+        target = Path(path).expanduser()
+        publish_bytes(target, render_page(self).encode())
+        return target
 
     def __bool__(self) -> bool:
         return self.ok

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from weightport.comparison.pairing.calls import Pairing
 from weightport.comparison.pairing.links import Link
 from weightport.comparison.pairing.runs import Use
+from weightport.comparison.search.checks import Checks
 from weightport.tracing import Call
 
 
@@ -18,14 +18,14 @@ class Blame:
     """The wrong arrays that lead from the module to where the fault was noticed."""
 
 
-def trace_back(pairing: Pairing, link: Link, suspects: Callable[[Use], Iterator[Link]]) -> Blame:
-    """`suspects` gives the wrong arrays that the author of an array had in hand."""
+def trace_back(checks: Checks, link: Link) -> Blame:
+    pairing, suspects = checks.pairing, checks.suspects
     port, trail = pairing.port, [_first_wrong_place(pairing, link)]
     while True:
         latest = trail[0].port
         module = port.author(latest)
         suspect = next(suspects(latest), None)
-        if suspect is None and _has_unknown_input(pairing, latest) and module:
+        if suspect is None and _has_unknown_input(checks, latest) and module:
             # Nothing shows that the input was right, so the fault may as well be the caller's.
             entering = port.inputs(module)[0]
             module, suspect = port.parent(module), next(suspects(entering), None)
@@ -34,11 +34,12 @@ def trace_back(pairing: Pairing, link: Link, suspects: Callable[[Use], Iterator[
         trail.insert(0, _first_wrong_place(pairing, suspect))
 
 
-def _has_unknown_input(pairing: Pairing, use: Use) -> bool:
+def _has_unknown_input(checks: Checks, use: Use) -> bool:
+    pairing = checks.pairing
     if not use.is_output or not use.call or pairing.port.trace.children(use.call):
         return False
     inputs = pairing.port.inputs(use.call)
-    return bool(inputs) and not any(pairing.links(entering) for entering in inputs)
+    return bool(inputs) and not any(checks.holds(link) for entering in inputs for link in pairing.links(entering))
 
 
 def _first_wrong_place(pairing: Pairing, link: Link) -> Link:

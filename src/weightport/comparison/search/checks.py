@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from weightport.comparison.arrays.numerics import is_float, is_mask
+import numpy as np
+
+from weightport.comparison.arrays.numerics import is_float, is_mask, relative_error
 from weightport.comparison.pairing.calls import Pairing
 from weightport.comparison.pairing.links import Link
 from weightport.comparison.pairing.noise import Noise, Precision
@@ -17,6 +19,8 @@ _AKIN = 0.9
 
 
 class Checks:
+    """A link *holds* if its error is within its tolerance."""
+
     def __init__(self, pairing: Pairing) -> None:
         self.pairing, self.port = pairing, pairing.port
         self.noise = Noise(Precision.of(pairing.spacing))
@@ -35,7 +39,21 @@ class Checks:
         """The links of the results of each call that works on the array, and then of each call around it."""
         return self._results(value, [*self._downstream(value), *self.port.lineage(self.port.author(value)), None])
 
-    def is_only_a_stage(self, link: Link) -> bool:
+    def is_another_quantity(self, link: Link) -> bool:
+        """Whether the array differs from its twin only because it was never meant to equal it."""
+        return self._is_only_a_stage(link) or self._is_choice_in_other_order(link)
+
+    def _is_choice_in_other_order(self, link: Link) -> bool:
+        """A router gives its top experts with their weights, in any order."""
+        fellows = self.port.beside(link.port, link.port.call) if link.port.call else []
+        shape = link.port.array.shape
+        has_indices = any(use.array.dtype.kind in "iu" and use.array.shape == shape for use in fellows)
+        if not (len(fellows) > 1 and has_indices and link.is_whole and shape and (overlaid := link.overlaid())):
+            return False
+        ours, theirs = (np.sort(values.reshape(-1, shape[-1])) for values in overlaid)
+        return relative_error(ours, theirs) <= self.tolerance(link)
+
+    def _is_only_a_stage(self, link: Link) -> bool:
         """Whether the port goes on to compute the reference's array rightly, as when it scales an embedding later."""
         wanted = [link.reference]
         if link.reference.call and self.pairing.must_match(link.port):
@@ -50,7 +68,8 @@ class Checks:
         if author := self.port.author(use):
             yield from self._misplaced_inputs(author) if self.port.trace.children(author) else self._wrong_input(use)
         for source in sorted(self.port.sources(use), key=lambda source: self.port.origin(source).time):
-            if source.is_output and source.call in self.port.layers and not self.pairing.must_match(source):
+            made = source if source.is_output else self.port.origin(source)
+            if made.is_output and made.call in self.port.layers and not self.pairing.must_match(made):
                 continue  # The reference has no layer that does this one's job.
             for link in self.pairing.links(source):
                 if link in self.unexplained and not is_mask(source.array) and not self._is_harmless(link, source):
@@ -88,7 +107,7 @@ class Checks:
 
     def _is_harmless(self, link: Link, value: Use) -> bool:
         results = self._results(value, self._downstream(value))
-        return self.is_only_a_stage(link) or any(all(map(self.holds, links)) for links in results)
+        return self.is_another_quantity(link) or any(all(map(self.holds, links)) for links in results)
 
     def _downstream(self, value: Use) -> list[Call | None]:
         """The calls that take the array, and those that take their results where these have no twin to go by."""

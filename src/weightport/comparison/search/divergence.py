@@ -17,7 +17,7 @@ from weightport.comparison.causes import (
     SUBTLE,
     UNDER_ROUNDING,
     Finding,
-    Table,
+    Tests,
     diagnose,
 )
 from weightport.comparison.causes.evidence import Evidence
@@ -74,7 +74,7 @@ class Search:
 
     def _judge(self, link: Link) -> Verdict | None:
         must_match, is_large = self.pairing.must_match(link.port), not self.checks.holds(link)
-        if is_large and self.checks.is_only_a_stage(link):
+        if is_large and self.checks.is_another_quantity(link):
             self.checks.unexplained.add(link)
             return None
         evidence, finding = self._evidence(link), None
@@ -96,7 +96,7 @@ class Search:
             self.checks.unexplained.add(link)
         return None
 
-    def _causes_to_test(self, evidence: Evidence, is_large: bool) -> Table:
+    def _causes_to_test(self, evidence: Evidence, is_large: bool) -> Tests:
         """All of them for a large error. Within the tolerance, those that can hide there."""
         if is_large or not evidence.module:
             return CAUSES if is_large else ()
@@ -116,10 +116,11 @@ class Search:
         """Whether results that depend on the array are right, as when a port folds a scale into another layer."""
         link = evidence.link
         for rank, results in enumerate(self.checks.dependents(link.port)):
-            if not all(map(self.checks.holds, results)):
+            telling = [result for result in results if _shows_small_changes(result.port.array)]
+            if not telling or not all(map(self.checks.holds, results)):
                 continue
-            error = max(result.error for result in results)
-            if _BEYOND_DILUTION * error <= min(link.error, 1):
+            error = max(result.error for result in telling)
+            if _BEYOND_DILUTION * max(error, SINGLE / 4) <= min(link.error, 1):
                 return True
             is_quiet = error <= max(2 * self.noise.level, self.noise.precision.visible)
             if is_proven or not is_quiet:
@@ -129,15 +130,15 @@ class Search:
         return False
 
     def _locate_fault(self, link: Link) -> Verdict:
-        blame = trace_back(self.pairing, link, self.checks.suspects)
+        blame = trace_back(self.checks, link)
         candidates = [self._evidence(step) for step in blame.trail]
         evidence, finding = diagnose(candidates) or (candidates[0], None)
         if not (finding and finding.is_decisive) and (later := self._later_cause(candidates[0])):
             evidence, finding = later
             blame = Blame(evidence.module, [evidence.link])
         if not finding:
-            broader = [replace(one, doubts_inner_weights=True) for one in candidates]
-            finding = (diagnose(broader, OF_HELD_VALUES) or (evidence, None))[1]
+            blamed = [replace(evidence, blamed=blame.module)]
+            finding = (diagnose(blamed, OF_HELD_VALUES) or (evidence, None))[1]
         first, module = blame.trail[0], blame.module
         if finding and finding.carrier:
             # The array was wrong when it came, so its maker is to blame, and perhaps for a weight of its own.
@@ -178,6 +179,11 @@ class Search:
 
     def _evidence(self, link: Link) -> Evidence:
         return Evidence(self.pairing, link, self.noise, self._known_forms)
+
+
+def _shows_small_changes(result: np.ndarray) -> bool:
+    """Token ids, decisions and a single mean stay the same under a real fault, so they can't excuse one."""
+    return is_float(result) and result.size > 1 and not is_mask(result)
 
 
 def _is_mostly_right(evidence: Evidence) -> bool:

@@ -24,7 +24,8 @@ def preserved(containers: Iterable[Any]) -> Iterator[None]:
         yield
     finally:
         for container, contents in saved.values():
-            _refill(container, contents)
+            if container or contents:  # Most are a module's empty tables of hooks.
+                _refill(container, contents)
 
 
 def _refill(container: Any, contents: Any) -> None:

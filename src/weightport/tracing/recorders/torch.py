@@ -31,6 +31,10 @@ class TorchTap(Tap):
         return super().is_array(value) and not is_ragged_or_sparse
 
     def send(self, event: Callable[..., object], site: Site, *groups: Mapping[str, Any]) -> None:
+        if not torch._C._are_functorch_transforms_active():
+            super().send(event, site, *groups)
+            return
+
         def receive(*tensors: Any) -> None:
             event(self.recording, site, *regrouped(groups, tensors))
 
