@@ -78,6 +78,8 @@ class Template:
 
     def match(self, names: Iterable[str]) -> dict[str, Captures]:
         """The names that fit, each with its captures."""
+        if self.exact is not None:  # A recipe may spell out thousands of names, and a regex is slow to compile.
+            return {name: {} for name in names if name == self.exact}
         fullmatch = self._regex.fullmatch
         if self._captures_are_text:
             return {name: found.groupdict() for name in names if (found := fullmatch(name))}

@@ -39,7 +39,7 @@ class Concat(BuiltinOp, frozen=True):
             raise ValueError("their ranks differ; to join weights and biases apart, write {kind} for {weight,bias}")
         found = [tensor.shape[axis_of(tensor, self.axis)] for tensor in tensors]
         joined = derived.concat(tensors, self.axis)
-        if self.sizes is None:
+        if not self.sizes:
             context.remember(found)
         else:
             context.tensors = [joined]  # `shape` in the sizes means the whole, as it does for split.

@@ -1,7 +1,7 @@
 """Making a plan: each stage of a chain in turn, and then the checkpoint and the report."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fnmatch import translate
 from functools import partial
@@ -16,6 +16,7 @@ from weightport.recipes.ops.fresh import Extra
 from weightport.recipes.params import Config, Params, Settings
 from weightport.recipes.planning.applying import Application, Made
 from weightport.recipes.planning.directions import Forward, Recorded, Unrecorded
+from weightport.recipes.planning.paths import inherited_paths, paths_with_lists
 from weightport.recipes.planning.plan import Plan, ancestors, lineage
 from weightport.recipes.record import RECORD_KEY, Step, Undo, encode_steps, read_steps
 from weightport.recipes.stages import Stage
@@ -78,7 +79,7 @@ class Planner:
         self._lossy += application.environment.lossy
         last = self._steps[-1] if self._steps else None
         if stage.inverted and not undone and last and last.recipe == stage.name and not last.inverse:
-            self._lossy.append(_edited(stage, last))
+            self._lossy.append(_edited_since(stage, last))
         self._record(application, undone)
 
     def _application(self, stage: Stage, undone: Step | None) -> Application:
@@ -87,7 +88,7 @@ class Planner:
         if not stage.inverted:
             return Forward(stage, self._tensors, params, self._overflow)
         if undone and (undo := undone.unpack(self._source.origin)):
-            tensors = self._tensors if self._stages else {**self._source.tensors, **_as_made(self._source.extras, undo)}
+            tensors = self._tensors if self._stages else _as_made(self._source, undo)
             return Recorded(stage, tensors, params, self._overflow, undo)
         return Unrecorded(stage, self._tensors, params, self._overflow)
 
@@ -135,7 +136,7 @@ class Planner:
         self._metadata.pop(RECORD_KEY, None)
         if self._steps:
             self._metadata[RECORD_KEY] = encode_steps(self._steps)
-        paths = _with_lists(self._tensors) if lists else _paths(self._tensors, self._source.paths)
+        paths = paths_with_lists(self._tensors) if lists else inherited_paths(self._tensors, self._source.paths)
         return replace(self._source, tensors=tensors, extras=extras, metadata=self._metadata, paths=paths)
 
     def _report(self, checkpoint: Checkpoint) -> Report:
@@ -153,45 +154,18 @@ class Planner:
         return report
 
 
-def _as_made(extras: Mapping[str, Any], undo: Undo) -> dict[str, Extra]:
-    """The extras under the names that the recipe gave them. A file keeps those that form a subtree as one value."""
-    made: dict[str, Any] = {}
-    for name, value in extras.items():
+def _as_made(source: Checkpoint, undo: Undo) -> dict[str, Tensor]:
+    """The source under the names that the recipe gave it. A file keeps extras that form a subtree as one value."""
+    named = dict(source.tensors)
+    for name, value in source.extras.items():
         leaves = {} if undo.memos.recall([name]) else trees.flatten({name: value})
-        made |= {key: leaves[key][1] for key in leaves} if undo.memos.recall(leaves) else {name: value}
-    return {name: Extra(value) for name, value in made.items()}
+        parts = {key: leaf for key, (_, leaf) in leaves.items()} if undo.memos.recall(leaves) else {name: value}
+        named |= {key: Extra(part) for key, part in parts.items()}
+    return named
 
 
-def _edited(stage: Stage, step: Step) -> str:
+def _edited_since(stage: Stage, step: Step) -> str:
     return (
         f"{stage.document.origin}: the source was made by another edition of this recipe, so its record is not used. "
         f"If the rules and their ops are still in the same order, add `formerly: {step.digest}`."
     )
-
-
-def _paths(names: Collection[str], known: Mapping[str, trees.TreePath] | None) -> dict[str, trees.TreePath] | None:
-    """True paths for the new names: where a part of the source's tree is still there, its lists stay lists."""
-    if known is None:
-        return None
-    if all(name in known for name in names):
-        return {name: known[name] for name in names}
-    keys = {
-        trees.name_of(path[: depth + 1]): key
-        for path in known.values()
-        for depth, key in enumerate(path)
-        if type(key) is not str
-    }
-    if not keys:
-        return None
-    return {
-        name: tuple(keys.get(trees.name_of(path[: depth + 1]), key) for depth, key in enumerate(path))
-        for name, path in trees.split_names(names).items()
-    }
-
-
-def _with_lists(names: Collection[str]) -> dict[str, trees.TreePath]:
-    """Paths in which each segment that is a number is a position in a list."""
-    return {
-        name: tuple(trees.ListIndex(str(key)) if re.fullmatch("0|[1-9][0-9]{0,8}", str(key)) else key for key in path)
-        for name, path in trees.split_names(names).items()
-    }
