@@ -7,10 +7,12 @@ import subprocess
 import sys
 import tracemalloc
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -26,7 +28,7 @@ class Contender:
     """Functions of a path that does not exist before `save` or `start`."""
 
     save: Callable[[Path], object]
-    restore: Callable[[Path], object]
+    restore: Callable[[Path], object] | None = None
     start: Callable[[Path], object] | None = None
     """Begins a background save."""
     wait: Callable[[], object] = lambda: None
@@ -42,8 +44,17 @@ def adam_state(scale: float) -> dict[str, np.ndarray]:
     return random_weights(named, "float32")
 
 
-def small_leaves(scale: float) -> dict[str, np.ndarray]:
-    return random_weights({f"leaf_{index}": (256,) for index in range(round(20_000 * scale))}, "float32")
+def small_state(scale: float) -> dict[str, np.ndarray]:
+    """1 MB, which shows the cost of a save as such."""
+    return random_weights({f"leaf_{index}": (round(25_000 * scale),) for index in range(10)}, "float32")
+
+
+def many_leaves(scale: float) -> dict[str, np.ndarray]:
+    return random_weights({f"leaf_{index}": (256,) for index in range(round(5_000 * scale))}, "float32")
+
+
+STATES = {"large": adam_state, "small": small_state, "leaves": many_leaves, "sharded": adam_state}
+RUNS = {"large": 3, "small": 20, "leaves": 1, "sharded": 3}  # Orbax is slow with many leaves.
 
 
 def ours(state: dict, folder: Path) -> Contender:
@@ -80,6 +91,14 @@ def with_torch(state: dict, folder: Path) -> dict[str, Contender]:
         for name, tensor in torch.load(path).items():
             state[name].copy_(tensor)
 
+    def save_durably(path: Path) -> None:
+        with synced(path) as file:
+            torch.save(state, file)
+
+    def write_bytes(path: Path) -> None:
+        with synced(path) as file:
+            file.writelines(tensor.numpy().data for tensor in state.values())
+
     pending = []
     contenders = {
         "weightport": ours(state, folder / "weightport"),
@@ -92,7 +111,17 @@ def with_torch(state: dict, folder: Path) -> dict[str, Contender]:
     }
     if not torch.distributed.is_initialized():
         contenders["torch.save (no fsync)"] = Contender(partial(torch.save, state), load)
+        contenders["torch.save and fsync"] = Contender(save_durably)
+        contenders["a plain write and fsync"] = Contender(write_bytes)
     return contenders
+
+
+@contextmanager
+def synced(path: Path) -> Iterator[BinaryIO]:
+    with open(path, "wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def compare(title: str, contenders: dict[str, Contender], folder: Path, runs: int, barrier=lambda: None, leads=True):
@@ -130,7 +159,7 @@ def compare(title: str, contenders: dict[str, Contender], folder: Path, runs: in
     for name in contenders:
         clear(name)
         if leads:
-            times = (f"{found[name]:.3f} s" if name in found else "" for found in (saves, restores, stalls))
+            times = (f"{found[name]:.3g} s" if name in found else "" for found in (saves, restores, stalls))
             harness.print_row(title, name, *times)
 
 
@@ -192,14 +221,14 @@ def extra_memory(arrays: dict[str, np.ndarray], folder: Path) -> int:
 
 def main() -> None:
     parser = harness.arguments(__doc__, runs=None)
-    parser.add_argument("case", choices=["large", "leaves", "sharded"], nargs="?", default="large")
+    parser.add_argument("case", choices=STATES, nargs="?", default="large")
     parser.add_argument("--scale", type=float, default=1, help="the size of the state, relative to the full one")
     parser.add_argument("--worker", nargs=4, help="for the processes that `sharded` starts")
     options = parser.parse_args()
-    options.runs = options.runs or (1 if options.case == "leaves" else 3)  # Orbax is slow with many leaves.
+    options.runs = options.runs or RUNS[options.case]
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    arrays = (small_leaves if options.case == "leaves" else adam_state)(options.scale)
+    arrays = STATES[options.case](options.scale)
     if options.worker:
         framework, folder, address, index = options.worker
         work = sharded_with_jax if framework == "jax" else sharded_with_torch

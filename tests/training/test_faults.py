@@ -15,10 +15,11 @@ import numpy as np
 import pytest
 
 import weightport as wp
+from weightport.storage import system
 
 CRASHING = Path(__file__).parent / "programs" / "crashing.py"
 
-posix_only = pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork and pwrite")
+posix_only = pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs POSIX's fork, signals and permissions")
 
 
 def state(value):
@@ -63,7 +64,8 @@ def test_a_failure_at_any_write_sync_or_rename_is_raised_and_loses_nothing(tmp_p
         manager.save(9, state(9))
         try:
             with pytest.MonkeyPatch.context() as patch:
-                for name in ("pwrite", "ftruncate", "fsync", "rename", "replace", "mkdir"):
+                patch.setattr(system, "write_at", failing(system.write_at))
+                for name in ("ftruncate", "fsync", "rename", "replace", "mkdir"):
                     patch.setattr(os, name, failing(getattr(os, name)))
                 manager.save(step, state(-1), config={"a": 1}, overwrite=True, background=first % 2 == 1)
                 manager.wait()
@@ -170,7 +172,7 @@ def test_a_state_that_has_left_its_step_verifies_without_the_record(tmp_path):
 @posix_only
 @pytest.mark.parametrize("background", [False, True])
 def test_after_ctrl_c_a_step_is_whole_or_leaves_no_trace(tmp_path, monkeypatch, background):
-    manager, pwrite, is_waiting = wp.CheckpointManager(tmp_path, keep=1), os.pwrite, threading.Event()
+    manager, write_at, is_waiting = wp.CheckpointManager(tmp_path, keep=1), system.write_at, threading.Event()
     manager.save(1, state(1))
 
     def interrupted(*args):
@@ -179,9 +181,9 @@ def test_after_ctrl_c_a_step_is_whole_or_leaves_no_trace(tmp_path, monkeypatch, 
         time.sleep(0.05)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         time.sleep(0.1)
-        return pwrite(*args)
+        return write_at(*args)
 
-    monkeypatch.setattr(os, "pwrite", interrupted)
+    monkeypatch.setattr(system, "write_at", interrupted)
     with pytest.raises(KeyboardInterrupt):
         if background:
             manager.save(2, state(2), background=True)

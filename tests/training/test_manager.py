@@ -19,6 +19,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import weightport as wp
+from weightport.storage import system
 from weightport.storage.files import LocalFile
 
 
@@ -337,8 +338,8 @@ def test_a_step_is_a_whole_number(manager, step):
 @pytest.fixture
 def gate(monkeypatch):
     """Holds up every write until it is set."""
-    event, original = threading.Event(), os.pwrite
-    monkeypatch.setattr(os, "pwrite", lambda *args: event.wait(30) and original(*args))
+    event, original = threading.Event(), system.write_at
+    monkeypatch.setattr(system, "write_at", lambda *args: event.wait(30) and original(*args))
     return event
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from weightport.core.arguments import require_type
 from weightport.core.errors import StorageError, WeightportError
 from weightport.core.optional import require
 from weightport.core.threads import Task
@@ -19,11 +20,7 @@ _worker_turn = threading.Lock()
 def run_on_cluster(scheduler: Any, tasks: Sequence[Task], on_done: Callable[[int], object]) -> None:
     """Run tasks through a scheduler's address or a client, and tell `on_done` the position of each that ends."""
     distributed = require("distributed", extra="cluster", purpose="Converting on a cluster")
-    if not isinstance(scheduler, str | distributed.Client):
-        given = type(scheduler).__name__
-        raise WeightportError(
-            f"`scheduler` must be an address such as tcp://host:8786 or a dask Client, not a {given}."
-        )
+    require_type(scheduler, str | distributed.Client, "scheduler", "an address such as tcp://host:8786, or a Client")
     with ExitStack() as stack:
         try:
             if isinstance(scheduler, str):

@@ -23,7 +23,7 @@ def with_room_for(saved: Saved, template: Template, leniency: Leniency) -> Templ
     different = _with_ancestors(missing | unused)
     refused = _with_ancestors(
         [name for name in missing if not leniency.allows_missing(name)]
-        + [name for name in unused if not leniency.allows_unused(name)]
+        + [name for name in unused - saved.local if not leniency.allows_unused(name)]
     )
 
     def resized(node: Node, name: str) -> Iterator[tuple[Node, Any]]:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import Any
 
+from weightport.core.arguments import as_patterns
 from weightport.core.errors import ConfigError
 
 
@@ -16,20 +16,14 @@ class Leniency:
 
     @classmethod
     def of(cls, missing: str | Iterable[str], unused: str | Iterable[str], cast: bool) -> "Leniency":
-        return cls(_patterns("allow_missing", missing), _patterns("allow_unused", unused), cast)
+        missing = as_patterns(missing, "allow_missing", ConfigError)
+        return cls(missing, as_patterns(unused, "allow_unused", ConfigError), cast)
 
     def allows_missing(self, name: str) -> bool:
         return _matches(name, self.missing)
 
     def allows_unused(self, name: str) -> bool:
         return _matches(name, self.unused)
-
-
-def _patterns(option: str, given: Any) -> list[str]:
-    patterns = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise ConfigError(f'`{option}` takes a name or a pattern, or a list of them, not {given!r}. "*" allows all.')
-    return patterns
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:

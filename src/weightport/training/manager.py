@@ -4,8 +4,9 @@ import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, SupportsFloat
 
+from weightport.core.arguments import require_type
 from weightport.core.collection import collector_paused
 from weightport.core.configs import plain_config
 from weightport.core.errors import ConfigError, NotFoundError, StorageError
@@ -61,13 +62,13 @@ class CheckpointManager:
     ) -> None:
         if not isinstance(location := locate(folder), LocalLocation):
             raise StorageError(f"{location} is not a folder on a file system, which steps need. Mount it first.")
-        if not (isinstance(timeout, int | float) and timeout > 0):
+        if not (isinstance(timeout, SupportsFloat) and float(timeout) > 0):
             raise ConfigError(f"`timeout` must be a positive number of seconds, not {timeout!r}.")
         self.folder = location.path.absolute()
         self._run = Run(self.folder)
         self._retention = Retention(keep, keep_every, keep_best, best_metric, best_mode)
         self._scopes, self._defaults = resolve_scopes(scopes, defaults)
-        self._collective, self._timeout = collective, timeout
+        self._collective, self._timeout = collective, float(timeout)
         self._snapshots = Snapshots()
         self._pending: BackgroundSave | None = None
 
@@ -128,8 +129,7 @@ class CheckpointManager:
         chosen_scope(self._scopes, scope)
         if scope is not None and config is None:
             raise ConfigError(f"The scope {scope!r} has nothing to check. Pass this run's config as config=.")
-        if not isinstance(subtree, str):
-            raise ConfigError(f'`subtree` must be a dotted name, such as "params", not {subtree!r}.')
+        require_type(subtree, str, "subtree", 'a dotted name, such as "params"', ConfigError)
         leniency = Leniency.of(allow_missing, allow_unused, cast)
 
         def check(record: Record, folder: Path) -> None:
@@ -204,8 +204,7 @@ def _step_number(step: Any) -> int:
 
 
 def _metric_values(metrics: Any) -> Metrics:
-    if not isinstance(metrics, Mapping):
-        raise ConfigError(f'`metrics` maps names to numbers, as in {{"loss": 0.5}}. It is a {type(metrics).__name__}.')
+    require_type(metrics, Mapping, "metrics", 'a dict of numbers, such as {"loss": 0.5}', ConfigError)
     values: dict[str, float | None] = {}
     for name, value in metrics.items():
         try:

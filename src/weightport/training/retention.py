@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from weightport.core.arguments import require_type
 from weightport.core.errors import ConfigError
 from weightport.sources.step_records import Metrics
 
@@ -26,8 +27,7 @@ class Retention:
         for name, count in given.items():
             if isinstance(count, bool) or not isinstance(count, numbers.Integral) or count < 1:
                 raise ConfigError(f"`{name}` must be a positive integer, not {count!r}.")
-        if not isinstance(self.best_metric, str | None):
-            raise ConfigError(f'`best_metric` must be the name of a metric, such as "loss", not {self.best_metric!r}.')
+        require_type(self.best_metric, str | None, "best_metric", 'a name, such as "loss"', ConfigError)
         if self.best_mode not in ("min", "max"):
             raise ConfigError(f'`best_mode` must be "min" or "max", not {self.best_mode!r}.')
         if self.keep_best > 1 and self.best_metric is None:

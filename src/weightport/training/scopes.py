@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from weightport.core import trees
+from weightport.core.arguments import require_type
 from weightport.core.configs import key_text, plain_config
 from weightport.core.errors import ConfigError
 from weightport.core.names import printable
@@ -59,13 +60,11 @@ def check_config(
 def resolve_scopes(scopes: Scopes | str | None, defaults: Mapping[str, Any] | None) -> tuple[Scopes, dict[str, Any]]:
     """The scopes and defaults that a user gave, or a preset's, checked."""
     defaults = _with_text_keys(plain_config({} if defaults is None else defaults, "the defaults"))
-    if not isinstance(defaults, dict):
-        raise ConfigError('`defaults` is a part of a config, such as {"parallel": {"devices": 1}}.')
+    require_type(defaults, dict, "defaults", "a part of a config", ConfigError)
     if isinstance(scopes, str):
         found = preset(scopes)
         return found["scopes"], _completed(defaults, found["defaults"])
-    if not isinstance(scopes, Mapping | None):
-        raise ConfigError('`scopes` maps names to dotted paths, as in {"resume": ["model", "training.seed"]}.')
+    require_type(scopes, Mapping | None, "scopes", 'a dict such as {"resume": ["model"]}, or a preset', ConfigError)
     for name, paths in (scopes or {}).items():
         if not isinstance(paths, list | tuple | set) or not all(isinstance(path, str) for path in paths):
             raise ConfigError(f'The scope {name!r} must be a list of dotted paths, such as ["model"], not {paths!r}.')

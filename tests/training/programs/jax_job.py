@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import weightport as wp
 from weightport.engine.writing import write_file
+from weightport.storage import system
 from weightport.training import saving
 
 ARRAYS = {
@@ -73,7 +74,7 @@ def save(folder, index):
             manager.save(4, state | {"hook": print if index == culprit else None})
         with pytest.MonkeyPatch.context() as patch, pytest.raises(wp.StorageError, match="Bad file descriptor"):
             if index == culprit:
-                patch.setattr(os, "pwrite", lambda *_: os.write(-1, b""))
+                patch.setattr(system, "write_at", lambda *_: os.write(-1, b""))
             manager.save(4, state)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(wp.StorageError, match="Bad file descriptor"):
         # Process 0 fails, and removes the draft just before the other creates its file there.
@@ -81,7 +82,7 @@ def save(folder, index):
         manager.save(4, state)
     if index == 1:
         wp.CheckpointManager(folder.parent / "alone", collective=False).save(1, {"index": index})
-        os.pwrite = lambda *_: os._exit(0)
+        system.write_at = lambda *_: os._exit(0)
     with pytest.raises(wp.StorageError, match="Process 1 died"):
         wp.CheckpointManager(folder, timeout=3).save(4, state)
 

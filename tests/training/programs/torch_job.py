@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import weightport as wp
+from weightport.storage import system
 
 
 def make(seed, is_sharded):
@@ -54,7 +55,7 @@ def save(folder, index):
     if index == 0:
         torch.save(expected, folder.parent / "expected.pt")
     if index == 1:
-        os.pwrite = lambda *_: os._exit(0)
+        system.write_at = lambda *_: os._exit(0)
     with pytest.raises(wp.StorageError, match=r"Process \d died"):
         wp.CheckpointManager(folder, timeout=3).save(2, state)
 
