@@ -36,3 +36,13 @@ def test_no_task_starts_after_a_failure():
     with pytest.raises(ZeroDivisionError):
         run_tasks([lambda: ran.append(0), lambda: 1 / 0, lambda: ran.append(2)], threads=1)
     assert ran == [0]
+
+
+def test_the_caller_does_the_work_where_no_thread_can_start(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    ran = []
+    run_tasks([lambda: ran.append(0), lambda: ran.append(1)], threads=2)
+    assert ran == [0, 1]

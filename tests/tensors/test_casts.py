@@ -40,6 +40,19 @@ def test_rounding_equals_torch(source, target):
     assert np.array_equal(np.signbit(found[found == 0]), np.signbit(wanted[wanted == 0]))
 
 
+@pytest.mark.parametrize("source", ["float32", "bfloat16"])
+def test_every_pattern_rounds_to_float16_among_ordinary_weights_too(source):
+    odd = patterns(source)[::7] if source == "float32" else patterns(source)
+    with np.errstate(invalid="ignore"):
+        odd = odd[~(np.abs(odd.astype(np.float32)) >= 65520)]
+        values = np.ones((len(odd), 64 if source == "bfloat16" else 8), odd.dtype)
+        values[:, 0] = odd
+        np.testing.assert_array_equal(converted(values, "float16"), values.astype(np.float32).astype(np.float16))
+    values[-1, -1] = 65520  # The least that rounds to infinity.
+    with pytest.raises(wp.CastError):
+        converted(values, "float16")
+
+
 def test_l3_overflow_names_the_tensor_and_its_largest_magnitude(tmp_path):
     values = np.ones(3_000_000, np.float32)
     values[[5, 6, -1]] = 66000, -np.inf, -70000

@@ -22,6 +22,15 @@ def thread_count() -> int:
     return min(cores, MAX_THREADS)
 
 
+def try_to_start(thread: threading.Thread) -> bool:
+    """Python 3.12 starts no thread once the main one has ended, though a background save may still be running."""
+    try:
+        thread.start()
+    except RuntimeError:
+        return False
+    return True
+
+
 def call_each(function: Callable[..., object], arguments: Sequence[tuple[Any, ...]]) -> None:
     """Make many short calls that each release the GIL, in turns: threads doing so at once only hand it around."""
     if len(arguments) <= _FEW_CALLS:
@@ -60,10 +69,11 @@ def run_tasks(tasks: Sequence[Task], threads: int | None = None) -> None:
     locks = [threading.Lock() for _ in range(count)]
     workers = [threading.Thread(target=work, args=(lock,)) for lock in locks]
     try:
-        for worker in workers:
-            worker.start()
-        for worker in workers:
+        started = list(filter(try_to_start, workers))
+        for worker in started:
             worker.join()
+        if not started:
+            work(locks[0])
     except BaseException as interrupt:
         failures.insert(0, interrupt)
         # Not `join`: before Python 3.13, one that Ctrl-C interrupts marks its thread as ended.

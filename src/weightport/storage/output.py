@@ -8,6 +8,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Self
 
+from weightport.core.threads import try_to_start
 from weightport.storage import system
 from weightport.storage.files import LocalFile
 
@@ -33,7 +34,7 @@ class Output:
             os.close(self._fd)
             raise
         if size > _LARGE_BYTES:
-            self._syncer.start()
+            try_to_start(self._syncer)
 
     def _keep_syncing(self) -> None:
         """Empty the drive's own cache while we still compute, and not only at the end."""

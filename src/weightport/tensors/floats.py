@@ -93,10 +93,12 @@ def _to_float16(values: np.ndarray, source: DType, out: np.ndarray) -> np.ndarra
         bits |= np.bitwise_and(top, 0x8000, out=work)
         np.add(top, top, out=work)  # Now the exponent is the high byte.
         work -= 127 - 14 << 8
-        others = (work >= 29 << 8).nonzero()[0]  # Subnormal, or in the top binade, where rounding may overflow.
-    if others.size > values.size // 4:
+        is_other = work >= 29 << 8  # Zero, subnormal, or in the top binade, where rounding may overflow.
+    # Past this share of others the plain way is quicker: a table for bfloat16, NumPy's slow cast for float32.
+    if np.count_nonzero(is_other) > values.size // (50 if source == _BFLOAT16 else 4):
         _convert_plainly(values, source, out, _FLOAT16)
         return out
+    others = is_other.nonzero()[0]
     results = np.empty(others.size, out.dtype)
     _convert_plainly(values[others], source, results, _FLOAT16)
     out[others] = results
