@@ -38,6 +38,10 @@ class DType:
 
         return np.dtype(getattr(ml_dtypes, self.name))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Without what is cached, so that equal types pickle alike.
+        return DType, (self.name, self.kind, self.itemsize, self.block)
+
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, DType) and self.name == other.name)
 
