@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from weightport.core.errors import LoadError
 from weightport.frameworks.base import Arrays, OnDevice, Pairs
@@ -15,8 +15,21 @@ from weightport.tensors.tensor import Tensor
 
 _ROUND_BYTES = 128 << 20  # A module's arrays are replaced this much at a time, so that the old go as the new come.
 
-Job = tuple[Sequence[Slot], Tensor]
-"""The slots of one tie, and what they are to hold."""
+
+class _Job(NamedTuple):
+    tie: Sequence[Slot]
+    tensor: Tensor
+    slot: Slot
+    """The member of the tie that stands for it."""
+
+    @property
+    def is_overwritten(self) -> bool:
+        return self.slot.library.is_overwritten(self.slot.array, self.tensor.type)
+
+    @property
+    def frees_memory(self) -> bool:
+        """Whether a new array takes the place of one in the user's own module."""
+        return is_in_mutable_module(self.slot.node) and not (self.is_overwritten or self.slot.is_abstract)
 
 
 def fill(template: Template, tensors: Mapping[str, Tensor], *, device: Any = None) -> Any:
@@ -74,11 +87,11 @@ def _copy_abstract_modules(template: Template, device: Any) -> None:
         template.take_apart(template.tree)
 
 
-def _jobs(template: Template, tensors: Mapping[str, Tensor]) -> Iterator[Job]:
+def _jobs(template: Template, tensors: Mapping[str, Tensor]) -> Iterator[_Job]:
     for tie in template.ties:
         for slot in tie:
             if slot.name in tensors:
-                yield tie, _fitted(tensors[slot.name], slot)
+                yield _Job(tie, _fitted(tensors[slot.name], slot), slot)
                 break
 
 
@@ -88,49 +101,40 @@ def _fitted(tensor: Tensor, slot: Slot) -> Tensor:
     return tensor if tensor.type is slot.type else cast(tensor, slot.held_type(tensor.type), slot.name)
 
 
-def _rounds(jobs: Iterator[Job]) -> list[list[Job]]:
+def _rounds(jobs: Iterator[_Job]) -> list[list[_Job]]:
     """Only the jobs that free memory wait for later rounds, because a checksummed tensor is then read twice."""
     is_large = cache(lambda library: library.bytes_in_use() > _ROUND_BYTES)
-    rounds: list[list[Job]] = [[]]
+    rounds: list[list[_Job]] = [[]]
     size = 0
     for job in jobs:
-        (slot, *_), tensor = job
-        if not (is_large(slot.library) and _frees_memory(slot, tensor)):
+        if not (is_large(job.slot.library) and job.frees_memory):
             rounds[0].append(job)
             continue
         if size >= _ROUND_BYTES:
             rounds.append([])
             size = 0
         rounds[-1].append(job)
-        size += tensor.nbytes
+        size += job.tensor.nbytes
     return rounds
 
 
-def _frees_memory(slot: Slot, tensor: Tensor) -> bool:
-    """Whether a new array takes the place of one in the user's own module."""
-    library, old = slot.library, slot.array
-    return is_in_mutable_module(slot.node) and not (
-        library.is_overwritten(old, tensor.type) or library.is_abstract(old)
-    )
-
-
-def _run(jobs: Sequence[Job], device: Any) -> None:
+def _run(jobs: Sequence[_Job], device: Any) -> None:
     staged = [(group, library.stage(_pairs(group), device)) for library, group in _by_library(jobs).items()]
     changes = []
     for group, commit in staged:
         # The members of a tie may be distinct objects on the same memory. If that is overwritten, they stay so.
-        kept = {tie[0] for tie, new in group if len(tie) > 1 and tie[0].library.is_overwritten(tie[0].array, new.type)}
-        for (tie, _), array in zip(group, commit(), strict=True):
-            changes += [(slot.node, slot.array if tie[0] in kept else array) for slot in tie]
+        stay = [len(job.tie) > 1 and job.is_overwritten for job in group]
+        for job, stays, array in zip(group, stay, commit(), strict=True):
+            changes += [(slot.node, slot.array if stays else array) for slot in job.tie]
     put(changes)
 
 
-def _by_library(jobs: Sequence[Job]) -> dict[Arrays, list[Job]]:
-    groups: dict[Arrays, list[Job]] = {}
+def _by_library(jobs: Sequence[_Job]) -> dict[Arrays, list[_Job]]:
+    groups: dict[Arrays, list[_Job]] = {}
     for job in jobs:
-        groups.setdefault(job[0][0].library, []).append(job)
+        groups.setdefault(job.slot.library, []).append(job)
     return groups
 
 
-def _pairs(jobs: Sequence[Job]) -> Pairs:
-    return [(tie[0].array, tensor) for tie, tensor in jobs]
+def _pairs(jobs: Sequence[_Job]) -> Pairs:
+    return [(job.slot.array, job.tensor) for job in jobs]
