@@ -136,7 +136,16 @@ def test_a_string_length_for_which_the_library_would_allocate_gigabytes_is_refus
         (file.attrs if is_attribute else file)["name"] = "12345678"
     data = bytearray((tmp_path / "a").read_bytes())
     reference = data.index(struct.pack("<IQ", 8, data.index(b"GCOL") - 512))
-    data[reference + 3] = 0x10
+    data[reference + 3 : reference + 6] = b"\x10\xff\xff"  # The length, and the heap's address after it.
     (tmp_path / "a").write_bytes(data)
     with pytest.raises(wp.WeightportError, match="string is longer than the file"):
         wp.open(tmp_path / "a")
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+def test_sound_strings_of_any_shape_pass_that_check(tmp_path, libver):
+    texts = {f"k{size}" * size: [["é" * size] * 2] * size for size in range(1, 20)}
+    with h5py.File(tmp_path / "a", "w", libver=libver) as file:
+        file.attrs.update({**texts, "none": h5py.Empty(h5py.string_dtype()), "after": np.full(9, -1)})
+    metadata = wp.open(tmp_path / "a").metadata
+    assert {key: json.loads(metadata[key]) for key in texts} == texts

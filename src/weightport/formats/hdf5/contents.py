@@ -39,10 +39,10 @@ class Contents:
         self.datasets: dict[str, Any] = {}
         self.attributes: dict[str, dict[str, str]] = {}
         self.groups: list[str] = []
-        stream = CheckedStream(file)
+        self._stream = CheckedStream(file)
         with self._explained("it"):
             # Through a file object, so that the library can reach no path.
-            self._root = self._h5py.File(stream, "r")
+            self._root = self._h5py.File(self._stream, "r")
         # Left to the library's own exit handler, the file object would be called after Python has ended.
         self.close = weakref.finalize(self, self._root.close)
         try:
@@ -50,7 +50,7 @@ class Contents:
         except BaseException:
             self.close()
             raise
-        stream.is_checking = False
+        self._stream.is_checking = False
         if not self._needs_library:
             self.close()
 
@@ -151,6 +151,8 @@ class Contents:
         text = self._h5py.check_string_dtype(node.dtype)
         if node.shape is None or text is None or prod(node.shape) * max(1, node.dtype.itemsize >> 10) > _MAX_TEXTS:
             return Opaque("HDF5 dataset")
+        if text.length is None and (offset := node.get_offset()) is not None:
+            self._stream.check_references(offset, prod(node.shape))
         return np.asarray(self._h5py.Dataset(node).asstr("utf-8", "backslashreplace")[()]).tolist()
 
     def _fetch(self, path: str, node: Any, slices: tuple[slice, ...]) -> np.ndarray:
