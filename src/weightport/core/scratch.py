@@ -22,7 +22,7 @@ class scratch:
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype | type = np.uint8) -> None:
         size = prod(shape) * np.dtype(dtype).itemsize
         buffer = _pool.free.pop() if _pool.free else None
-        self._buffer = np.empty(size, np.uint8) if buffer is None or buffer.size < size else buffer
+        self._buffer = aligned_empty((size,), np.dtype(np.uint8)) if buffer is None or buffer.size < size else buffer
         self._array: np.ndarray = np.ndarray(shape, dtype, self._buffer)
 
     def __enter__(self) -> np.ndarray:
@@ -33,6 +33,6 @@ class scratch:
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: np.dtype, alignment: int = 64) -> np.ndarray:
-    """A new array that JAX can adopt without a copy, which takes 64-byte alignment."""
+    """A new array on a cache line: JAX adopts those without a copy, and some processors copy into them faster."""
     buffer = np.empty(prod(shape) * dtype.itemsize + alignment, np.uint8)
     return np.ndarray(shape, dtype, buffer, offset=-buffer.__array_interface__["data"][0] % alignment)
