@@ -20,6 +20,17 @@ from mlx_lm.utils import load_model
 
 from benchmarks.ports.reference import randomize
 
+GROUPS = {
+    "development": (
+        "cohere", "cohere2", "deepseek_v3", "dots1", "ernie4_5", "exaone4", "falcon_h1", "gemma2", "glm4", "glm4_moe",
+        "gpt_bigcode", "gpt_neox", "gptj", "granite", "granitemoe", "hunyuan_v1_dense", "lfm2", "mamba", "mixtral",
+        "nemotron", "olmo2", "olmoe", "phi", "phi3", "qwen2_moe", "qwen3", "smollm3", "stablelm", "starcoder2",
+    ),
+    "held-out": (
+        "falcon_mamba", "glm", "glm4_moe_lite", "helium", "llama", "mistral", "phimoe", "qwen2", "qwen3_moe",
+        "seed_oss",
+    ),
+}  # fmt: skip
 _TINY = {
     "vocab_size": 96, "hidden_size": 48, "n_embd": 48, "d_model": 48, "intermediate_size": 80, "ffn_hidden_size": 80,
     "num_hidden_layers": 2, "n_layer": 2, "n_layers": 2, "num_attention_heads": 4, "n_head": 4, "n_heads": 4,
@@ -29,30 +40,19 @@ _TINY = {
     "moe_k": 2, "moe_intermediate_size": 20, "shared_expert_intermediate_size": 28, "n_group": 1, "topk_group": 1,
     "n_shared_experts": 1, "first_k_dense_replace": 1, "kv_lora_rank": 16, "q_lora_rank": 24, "qk_rope_head_dim": 8,
     "qk_nope_head_dim": 12, "v_head_dim": 12, "state_size": 8, "time_step_rank": 4, "query_pre_attn_scalar": 20,
-    "attn_logit_softcapping": 5.0, "final_logit_softcapping": 3.0, "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32, "linear_num_key_heads": 2, "linear_num_value_heads": 2, "mamba_d_state": 8,
-    "mamba_dt_rank": 4, "lru_width": 48, "attention_window_size": 16,
+    "attn_logit_softcapping": 5.0, "final_logit_softcapping": 3.0, "mamba_d_state": 8,
 }  # fmt: skip
 _LATENT = {"num_key_value_heads": 4, "head_dim": 8}
-_MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 12, "mamba_chunk_size": 8}
+# What a model needs beside those, at times because mlx-lm's ignores a setting, such as the window or the kind of GELU.
 _OWN: dict[str, dict[str, Any]] = {
-    "deepseek_v2": _LATENT,
     "deepseek_v3": _LATENT,
-    "minicpm3": _LATENT,
     "glm4_moe_lite": _LATENT,
     "gemma2": {"sliding_window": 32},
-    "gemma3_text": {"sliding_window_pattern": 2, "layer_types": ["sliding_attention", "full_attention"]},
     "cohere2": {"sliding_window_pattern": 2, "layer_types": ["sliding_attention", "full_attention"]},
     "exaone4": {"sliding_window_pattern": "LG", "layer_types": ["sliding_attention", "full_attention"]},
     "mamba": {"intermediate_size": 96},
-    "mamba2": {"intermediate_size": 96, "num_heads": 8, "n_groups": 2, "chunk_size": 8},
-    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
-    "falcon_h1": _MAMBA2 | {"mamba_d_ssm": 96},
-    "granitemoehybrid": _MAMBA2 | {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 28},
+    "falcon_h1": {"mamba_n_heads": 8, "mamba_d_head": 12, "mamba_chunk_size": 8, "mamba_d_ssm": 96},
     "lfm2": {"full_attn_idxs": [1], "block_dim": 48, "block_ff_dim": 80, "block_auto_adjust_ff_dim": False},
-    "qwen3_next": {"full_attention_interval": 2, "layer_types": ["linear_attention", "full_attention"]},
-    "recurrent_gemma": {"block_types": ["recurrent", "attention"], "num_key_value_heads": 1},
-    "gemma": {"hidden_act": "gelu"},
     "mixtral": {"sliding_window": None},
     "starcoder2": {"sliding_window": None, "hidden_act": "gelu"},
     "phi3": {"sliding_window": None},
@@ -138,7 +138,7 @@ def _older_spelling(config: Any) -> dict[str, Any]:
     aliases = {"rotary_emb_base": "rope_theta", "rotary_pct": "partial_rotary_factor"}
     found |= {alias: found[key] for alias, key in aliases.items() if key in found}
     found |= {key: getattr(config, key) for key in _TINY if getattr(config, key, None) is not None}
-    return {"head_dim": _TINY["head_dim"], "rope_scaling": None, "n_ctx": _TINY["n_positions"]} | found
+    return {"head_dim": _TINY["head_dim"], "rope_scaling": None} | found
 
 
 def _in_code(port: Any) -> Iterator[Mistake]:

@@ -17,6 +17,7 @@ from tests.comparison.models import (
     EncoderPort,
     Lambda,
     RawAttention,
+    Wrapped,
     compare,
     convnet,
     edited,
@@ -182,6 +183,14 @@ def test_other_text_is_reported_as_other_inputs(change):
 def test_a_result_that_is_changed_at_the_very_end_fails(finish):
     model, x = randomized(nn.Sequential(nn.Linear(6, 6), nn.Tanh())), noise(6, 6)
     assert not compare(model, nn.Sequential(*model, Lambda(finish)), x)
+
+
+def test_a_run_that_applies_a_wrong_weight_itself_is_not_reported_as_other_inputs():
+    reference = Wrapped(randomized(nn.Linear(8, 8)), lambda layer, x: layer(x + reference.offset))
+    reference.offset, x = nn.Parameter(noise(8, seed=3)), noise(4, 8)
+    port = edited(reference, lambda model: model.offset.zero_())
+    found = wp.trace(port, lambda model: model.inner(x + model.offset + 1))
+    assert wp.compare(wp.trace(reference, lambda model: model(x)), found).first.fault != "input"
 
 
 def test_a_forgotten_last_layer_fails():

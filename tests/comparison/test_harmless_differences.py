@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import weightport as wp
@@ -85,6 +86,36 @@ def test_another_route_passes_and_leaves_the_blame_to_a_real_fault(route, dtype)
     assert verdict(compare(reference, port, noise(2, 6, 8))) == ("2", "transposed")
 
 
+class Formula(nn.Module):
+    def __init__(self, code, weight):
+        super().__init__()
+        self.code, self.weight = code, nn.Parameter(weight)
+
+    def forward(self, x):
+        return self.code(x, self.weight)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("apply", "shape", "prepare"),
+    [
+        (torch.mul, (16,), lambda weight: -weight.exp()),
+        (torch.add, (16,), lambda weight: (5 * weight).sin()),
+        (F.linear, (16, 16), lambda weight: weight + 0.2 * weight.T),
+    ],
+)
+def test_a_weight_that_the_port_computed_beforehand_passes(apply, shape, prepare, dtype):
+    weight = noise(*shape)
+    reference = Formula(lambda x, weight: apply(x, prepare(weight)), weight)
+    compare(reference, Formula(apply, prepare(weight)).to(dtype), noise(9, 16, seed=2)).assert_ok()
+
+
+def test_signs_that_cancel_across_an_activation_pass_in_bfloat16():
+    reference = randomized(nn.Sequential(nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 16)))
+    port = edited(reference, lambda port: [weight.neg_() for weight in (port[0].weight, port[0].bias, port[2].weight)])
+    compare(reference, port.bfloat16(), noise(9, 16)).assert_ok()
+
+
 def test_a_variance_from_the_mean_square_passes():
     class OnePassNorm(nn.LayerNorm):
         def forward(self, x):
@@ -117,6 +148,21 @@ def test_a_coarse_result_excuses_no_fault(finish):
     traces = [wp.trace(model, lambda model: finish(model(x))) for model in (reference, port, reference)]
     assert verdict(wp.compare(*traces[:2])) == ("1", "activation")
     assert wp.compare(*traces[::2])
+
+
+def test_a_fault_that_one_layer_dilutes_does_not_raise_the_tolerance():
+    class Gated(nn.Module):
+        def __init__(self, error):
+            super().__init__()
+            self.error, self.gate, self.last = error, nn.Linear(16, 16), nn.Linear(16, 16)
+
+        def forward(self, x):
+            x = x + self.error * noise(9, 16, seed=3).to(x.dtype)
+            return self.last(x * self.gate(x))
+
+    reference, port = (edited(randomized(Gated(error)), lambda model: model.gate.bias.fill_(3)) for error in (0, 0.05))
+    assert compare(reference, copy.deepcopy(reference).bfloat16(), noise(9, 16))
+    assert not compare(reference, port.bfloat16(), noise(9, 16))
 
 
 def test_gates_in_another_order():

@@ -50,6 +50,11 @@ class Evidence:
     def precision(self) -> Precision:
         return self.noise.precision
 
+    @property
+    def is_quiet(self) -> bool:
+        """Whether rounding alone may explain the error."""
+        return self.link.error <= self.noise.tolerance(self.link)
+
     @cached_property
     def module(self) -> Call | None:
         return self.blamed or self.pairing.port.author(self.link.port)
@@ -116,14 +121,14 @@ class Evidence:
         every = range(len(self._sources))
         fits = (self._fitted(partial(fit_activation, self.reference, among, self._exact)) for among in (shared, every))
         search = partial(next, filter(None, fits), None)
-        is_quiet_in_half = self.pairing.spacing > SINGLE and self._is_quiet
+        is_quiet_in_half = self.pairing.spacing > SINGLE and self.is_quiet
         return self._known_or_fitted((Activation, *shared), search) if is_quiet_in_half else search()
 
     @cached_property
     def norm(self) -> Norm | None:
         epsilons = [number for number in self.reference_numbers if 0 < number < 0.1]
         author = self.pairing.reference.author(self._step)
-        if self.pairing.reference.trace.children(author) and self._is_quiet:
+        if self.pairing.reference.trace.children(author) and self.is_quiet:
             return None  # A norm written out between other modules is too rare to look for in every quiet step.
         return self._fitted(lambda: fit_norm(self.reference, self._weights_of_step, epsilons, self._exact))
 
@@ -263,10 +268,6 @@ class Evidence:
     def _exact(self) -> float:
         return self._reference_precision.exact
 
-    @property
-    def _is_quiet(self) -> bool:
-        return self.link.error <= self.noise.tolerance(self.link)
-
     def _known_or_fitted(self, label: Hashable, search: Callable[[], F | None]) -> F | None:
         """The formula of an earlier step of the same shapes if it fits this one, or else the result of a search."""
         shapes = tuple((array.shape, array.dtype) for array in (*self.reference.sources, self.reference.output))
@@ -276,7 +277,7 @@ class Evidence:
         if misfit <= 1:
             return known
         # Where nothing looks wrong, a search is worth its time only for a step unlike those searched so far.
-        if self._is_quiet and (misfit <= _ALIKE or None in searched):
+        if self.is_quiet and (misfit <= _ALIKE or None in searched):
             return None
         searched.append(search())
         return searched[-1]

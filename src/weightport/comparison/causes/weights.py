@@ -47,6 +47,8 @@ def never_loaded(evidence: Evidence) -> Finding | None:
     strays = list(dict.fromkeys(stray for stray, _ in pairs))
     if any(stray not in ours.constants and ours.twins(stray, theirs) for stray in strays):
         return None
+    if evidence.is_quiet and not all(_may_go_unnoticed(evidence, stray) for stray in strays):
+        return None  # Unrelated values that give the right result were computed for another formula.
     states = [
         f"{stray} is still all {float(ours.run.read(stray).flat[0]):g}"
         if stray in ours.constants
@@ -55,6 +57,14 @@ def never_loaded(evidence: Evidence) -> Finding | None:
     ]
     text = f"Never loaded: {'; '.join(states)}. Add what is missing to the mapping, and load strictly."
     return blame_weight(evidence, strays[0], "never_loaded", text)
+
+
+def _may_go_unnoticed(evidence: Evidence, stray: Weight) -> bool:
+    """Whether it holds the zeros or ones of a new layer, or is the bias of a layer whose matrix is right."""
+    index, shape = evidence.pairing.port_weights, evidence.pairing.port.shape
+    loaded = (weight for weight in index.run.weights(evidence.module) if weight not in evidence.misplaced.strays)
+    is_bias = len(squeezed(shape(stray))) == 1 and any(len(squeezed(shape(weight))) > 1 for weight in loaded)
+    return stray in index.constants or is_bias
 
 
 def reshaped_for_transposed(evidence: Evidence) -> Finding | None:
@@ -117,9 +127,8 @@ def altered(evidence: Evidence) -> Finding | None:
             f"{found.error:.1e}). Load both models from the same checkpoint, and check what is done to this weight."
         )
         # A right port may fold a gain into the rows or columns of a matrix, and then something else makes up for it.
-        is_decisive = found.target.ndim > 1 and _error_after_scaling(found) > max(
-            found.error / 2, evidence.precision.visible / 2
-        )
+        least = max(found.error, evidence.precision.visible) / 2
+        is_decisive = found.target.ndim > 1 and evidence.link.error > least and _error_after_scaling(found) > least
         return replace(blame_weight(evidence, stray, "other_values", text), is_decisive=is_decisive)
     return None
 

@@ -123,6 +123,10 @@ class Run:
         outer = {around for call in owners for around in self.lineage(self.parent(call))}
         return dict.fromkeys(call for call in owners if call not in outer)
 
+    def is_function(self, call: Call | None) -> bool:
+        """Whether the call has neither weights nor children, as an activation or a reshape."""
+        return call is not None and not call.weights and not self.trace.children(call)
+
     def weights(self, call: Call | None) -> list[Weight]:
         """The call's own floating-point weights, if the trace has their values."""
         return [weight for weight in call.weights.values() if weight.name in self.stored] if call else []

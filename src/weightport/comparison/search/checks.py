@@ -110,11 +110,11 @@ class Checks:
         return self.is_another_quantity(link) or any(all(map(self.holds, links)) for links in results)
 
     def _downstream(self, value: Use) -> list[Call | None]:
-        """The calls that take the array, and those that take their results where these have no twin to go by."""
+        """The calls that take the array, and on through those that are mere functions or whose result has no twin."""
         calls = self._takers(value)
         for call in calls:
             for result in self.port.outputs(call)[:1] if len(calls) < _MOST_TAKERS else ():
-                if not self.pairing.links(result) or self.port.family(result) == self.port.family(value):
+                if not self.pairing.links(result) or self.port.is_function(call):
                     calls += [taker for taker in self._takers(result) if taker not in calls]
         return calls
 

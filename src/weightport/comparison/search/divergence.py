@@ -73,27 +73,33 @@ class Search:
         return None
 
     def _judge(self, link: Link) -> Verdict | None:
-        must_match, is_large = self.pairing.must_match(link.port), not self.checks.holds(link)
-        if is_large and self.checks.is_another_quantity(link):
+        """Give a verdict if the array is wrong for good. Otherwise note it as noise, or as unexplained."""
+        if not self.checks.holds(link) and self.checks.is_another_quantity(link):
             self.checks.unexplained.add(link)
             return None
-        evidence, finding = self._evidence(link), None
-        causes = () if any(self.checks.suspects(link.port)) else self._causes_to_test(evidence, is_large)
-        if causes and is_large and evidence.only_passes_noise_on():
-            self.checks.tolerances[link], is_large = link.error, False
-        elif diagnosis := diagnose([evidence], causes):
-            finding = diagnosis[1]
-        elif causes and is_large and evidence.is_lost_to_cancellation():
-            self.checks.tolerances[link], is_large = link.error, False
-        is_proven = bool(finding and finding.is_decisive)
+        evidence, must_match = self._evidence(link), self.pairing.must_match(link.port)
+        has_wrong_source = any(self.checks.suspects(link.port))
+        finding = None if has_wrong_source else self._explain(evidence)
+        is_large, is_proven = not self.checks.holds(link), bool(finding and finding.is_decisive)
         if is_proven or (is_large and (must_match or link.error < _SAME_QUANTITY)):
             if not self._is_undone_later(evidence, is_proven):
                 return self._locate_fault(link)
         elif not is_large and is_float(link.port.array) and (must_match or self._feeds_a_layer(link.port)):
-            self.noise.admit(link)
             self._has_right_layer |= must_match
+            if not has_wrong_source:  # Or else a fault, once diluted, would raise the tolerance for what follows.
+                self.noise.admit(link)
         if is_large:
             self.checks.unexplained.add(link)
+        return None
+
+    def _explain(self, evidence: Evidence) -> Finding | None:
+        """The cause of the step's error, if any. A large error that proves to be rounding is allowed for."""
+        link, is_large = evidence.link, not self.checks.holds(evidence.link)
+        is_rounding = is_large and evidence.only_passes_noise_on()
+        if not is_rounding and (diagnosis := diagnose([evidence], self._causes_to_test(evidence, is_large))):
+            return diagnosis[1]
+        if is_rounding or (is_large and evidence.is_lost_to_cancellation()):
+            self.checks.tolerances[link] = link.error
         return None
 
     def _causes_to_test(self, evidence: Evidence, is_large: bool) -> Tests:
@@ -114,8 +120,10 @@ class Search:
 
     def _is_undone_later(self, evidence: Evidence, is_proven: bool) -> bool:
         """Whether results that depend on the array are right, as when a port folds a scale into another layer."""
-        link = evidence.link
-        for rank, results in enumerate(self.checks.dependents(link.port)):
+        link, layers_passed = evidence.link, 0
+        for results in self.checks.dependents(link.port):
+            is_next = layers_passed == 0
+            layers_passed += not self.port.is_function(results[0].port.call)
             telling = [result for result in results if _shows_small_changes(result.port.array)]
             if not telling or not all(map(self.checks.holds, results)):
                 continue
@@ -125,7 +133,7 @@ class Search:
             is_quiet = error <= max(2 * self.noise.level, self.noise.precision.visible)
             if is_proven or not is_quiet:
                 continue
-            if _is_mostly_right(evidence) or (rank == 0 and _could_be_intended(evidence)):
+            if _is_mostly_right(evidence) or (is_next and _could_be_intended(evidence)):
                 return True
         return False
 

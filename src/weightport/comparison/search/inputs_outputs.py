@@ -50,7 +50,14 @@ def _inputs(run: Run) -> list[Use]:
     """What the run handed to outermost calls. After the first call, floats are its own work between calls."""
     outermost = run.trace.children(None)
     new = [use for call in outermost for use in run.inputs(call) if run.origin(use) is use]
-    return [use for use in new if use.call is outermost[0] or not is_float(use.array)]
+    first = None if _has_loose_weights(run) else outermost[0]
+    return [use for use in new if use.call is first or not is_float(use.array)]
+
+
+def _has_loose_weights(run: Run) -> bool:
+    """Whether the run may have applied weights itself before its first call, as when it calls the layers one by one."""
+    owned = {weight.name for call in run.trace.calls for weight in call.weights.values()}
+    return not run.trace.calls or bool(run.trace.calls[0].path and run.stored.keys() - owned)
 
 
 def _is_same_input(link: Link) -> bool:
