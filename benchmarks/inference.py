@@ -3,8 +3,9 @@
     python -m benchmarks.inference                 speed: SmolLM2-135M at three depths, and 1,000 tensors with no run
     python -m benchmarks.inference accuracy        every port with small random weights
     python -m benchmarks.inference accuracy --size real --ports llama vit
+    python -m benchmarks.inference twins           mlx_lm's ports of transformers' models
 
-A tensor is right if it is bit-equal to the hand mapping's. The peers are `pip install weightbridge statedict2pytree`.
+A tensor is right if it is bit-equal to the explicit mapping's. Peers: `pip install weightbridge statedict2pytree`.
 """
 
 import argparse
@@ -13,8 +14,10 @@ import copy
 import dataclasses
 import importlib.util
 import io
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
@@ -22,6 +25,7 @@ import weightport as wp
 from benchmarks.ports import DEVELOPMENT, HELD_OUT, build, to_numpy
 from benchmarks.ports.case import Case
 from benchmarks.ports.reference import Arrays
+from benchmarks.ports.twins import TWINS, Twin
 
 # weightbridge's name for each framework's layouts; it has none for MLX's convolutions.
 _BRIDGE_FORMATS = {"torch": "pytorch", "equinox": "pytorch", "mlx": "pytorch", "keras": "tensorflow", "haiku": "haiku"}
@@ -40,7 +44,7 @@ _TARGET_BLOCK = {
 }
 
 
-def wrong(case: Case, found: Arrays) -> list[str]:
+def wrong(case: Case | Twin, found: Arrays) -> list[str]:
     expected = case.weights()
     return [
         name
@@ -49,7 +53,7 @@ def wrong(case: Case, found: Arrays) -> list[str]:
     ]
 
 
-def share(case: Case, found: Arrays) -> str:
+def share(case: Case | Twin, found: Arrays) -> str:
     count = len(case.weights())
     return f"{count - len(wrong(case, found))}/{count}"
 
@@ -125,6 +129,21 @@ def accuracy(ports: list[str], size: str, dtype: str) -> None:
             print(f"| {name} ({case.framework}) | {names} | {cells} |", flush=True)
 
 
+def twins() -> None:
+    print("| model | with runs | without |\n|---|---|---|")
+    for name in TWINS:
+        with tempfile.TemporaryDirectory() as folder:
+            twin = Twin.build(name, Path(folder))
+            try:
+                runs = {"run_reference": twin.run_reference, "run": twin.run}
+                result = wp.port(twin.reference, twin.fresh(), source=folder, **runs)
+            except wp.PortError as error:
+                result = error.result
+            recipes = result.recipe, wp.infer(folder, twin.fresh())
+            proved, guessed = (share(twin, recipe.plan(folder).checkpoint) for recipe in recipes)
+            print(f"| {name} | {proved}{'' if result.ok else ' (refused)'} | {guessed} |", flush=True)
+
+
 def truncated(case: Case, depth: int) -> Case:
     reference = copy.deepcopy(case.reference)
     reference.config.num_hidden_layers = depth
@@ -150,13 +169,15 @@ def repeated(prefix: str, block: dict[str, tuple[int, ...]]) -> Arrays:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", nargs="?", choices=["speed", "accuracy"], default="speed")
+    parser.add_argument("what", nargs="?", choices=["speed", "accuracy", "twins"], default="speed")
     parser.add_argument("--size", choices=["tiny", "real"], help="default: real for speed, tiny for accuracy")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--ports", nargs="+", choices=DEVELOPMENT + HELD_OUT, default=DEVELOPMENT + HELD_OUT)
     options = parser.parse_args()
     if options.what == "speed":
         speed(options.size or "real")
+    elif options.what == "twins":
+        twins()
     else:
         accuracy(options.ports, options.size or "tiny", options.dtype)
 

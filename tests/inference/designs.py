@@ -19,6 +19,8 @@ class Architecture:
     depth: int = 2
     kv_heads: int = HEADS
     rotary: bool = False
+    rotated: int = HEAD
+    """How much of each head rotates."""
     head_norms: bool = False
     gated: bool = False
     biases: bool = True
@@ -152,17 +154,20 @@ class Attention(Named):
     def paired(self, rows):
         if not (self.architecture.rotary and self.style.neighbours):
             return rows
-        return rows.unflatten(0, (-1, 2, HEAD // 2)).transpose(1, 2).flatten(0, 2)
+        rotated = self.architecture.rotated
+        order = [*torch.arange(rotated).reshape(2, -1).T.flatten().tolist(), *range(rotated, HEAD)]
+        return rows.unflatten(0, (-1, HEAD))[:, order].flatten(0, 1)
 
     def fused(self, pieces):
         rows = [self.paired(piece) if name in "qk" else piece for name, piece in pieces.items()]
         return torch.cat([piece.unflatten(0, (self.groups, -1)) for piece in rows], dim=1).flatten(0, 1)
 
     def rotate(self, x):
-        angles = torch.arange(x.shape[-2])[:, None] * 3.0 ** -torch.arange(HEAD // 2)
+        x, rest = x.tensor_split([self.architecture.rotated], -1)
+        angles = torch.arange(x.shape[-2])[:, None] * 3.0 ** -torch.arange(x.shape[-1] // 2)
         first, second = (x[..., ::2], x[..., 1::2]) if self.style.neighbours else x.chunk(2, dim=-1)
         return torch.cat(
-            [first * angles.cos() - second * angles.sin(), second * angles.cos() + first * angles.sin()], -1
+            [first * angles.cos() - second * angles.sin(), second * angles.cos() + first * angles.sin(), rest], -1
         )
 
     def forward(self, x):

@@ -12,45 +12,7 @@ from flax import linen, nnx
 from torch import nn
 
 import weightport as wp
-
-
-def randomized(model):
-    generator = torch.Generator().manual_seed(0)
-    for name, tensor in model.state_dict().items():
-        if tensor.is_floating_point():
-            tensor.normal_(0, tensor[0].numel() ** -0.5 if tensor.ndim > 1 else 0.3, generator=generator)
-            tensor += name.endswith("running_var") * 2
-        else:
-            tensor.random_(1000, generator=generator)
-    return model.eval()
-
-
-def example(*shape):
-    return np.random.default_rng(0).standard_normal(shape, np.float32)
-
-
-def on(x):
-    return torch.no_grad()(lambda model: model(torch.as_tensor(x)))
-
-
-def arrays(model):
-    return wp.open(model).arrays()
-
-
-def assert_same(found, expected):
-    assert found.keys() >= expected.keys()
-    assert [name for name, value in expected.items() if not np.array_equal(found[name], value)] == []
-
-
-class Net(nn.Module):
-    def __init__(self, forward, **members):
-        super().__init__()
-        self.function = forward
-        for name, member in members.items():
-            setattr(self, name, nn.Parameter(member) if torch.is_tensor(member) else member)
-
-    def forward(self, x):
-        return self.function(self, x)
+from tests.inference.small_models import Net, arrays, assert_same, example, on, randomized
 
 
 def test_a_linear_after_a_flattened_image_gets_its_inputs_reordered():
@@ -187,17 +149,6 @@ def test_a_stack_whose_layers_come_from_anywhere():
     assert_same(arrays(result.model), {"stack": np.stack([layer.weight.detach().T for layer in layers.values()])})
 
 
-def test_an_lstm_with_one_bias_gets_the_sum_of_two():
-    import mlx.core as mx
-    import mlx.nn
-
-    reference, x = randomized(Net(lambda net, x: net.rnn(x)[0], rnn=nn.LSTM(5, 5, batch_first=True))), example(2, 6, 5)
-    result = wp.port(reference, mlx.nn.LSTM(5, 5), run_reference=on(x), run=lambda model: model(mx.array(x))[0])
-    weights = arrays(reference)
-    expected = {"Wh": weights["rnn.weight_hh_l0"], "bias": weights["rnn.bias_ih_l0"] + weights["rnn.bias_hh_l0"]}
-    assert_same(arrays(result.model), expected)
-
-
 def test_missing_biases_are_zeros_and_computed_tables_stay():
     def forward(net, x):
         q, k, v = net.z(x * net.y).chunk(3, -1)
@@ -301,3 +252,58 @@ def test_statistics_in_equinox_state(normalized):
     (reference, x), model = normalized, create(jax.random.key(0))
     model, state = wp.port(reference, (model, eqx.nn.State(model)), run_reference=on(x), run=run).model
     assert np.array_equal(state.get(model.layers[4].ema_state_index)[1], arrays(reference)["4.running_var"])
+
+
+def test_batch_norms_are_folded_into_a_port_that_has_none():
+    def forward(x):
+        x = jax.nn.relu(hk.Conv1D(4, 3, padding="VALID", name="z")(x))
+        return hk.Conv1D(4, 2, padding="VALID", name="y")(x)
+
+    layers = [nn.Conv1d(4, 4, 3, bias=False), nn.BatchNorm1d(4, 0.1), nn.ReLU(), nn.Conv1d(4, 4, 2), nn.BatchNorm1d(4)]
+    reference, x = randomized(nn.Sequential(*layers)), example(2, 4, 9)
+    net = hk.without_apply_rng(hk.transform(forward))
+    result = wp.port(
+        reference, net.init(jax.random.key(0), x.mT), run_reference=on(x), run=lambda p: net.apply(p, x.mT)
+    )
+    for name, place in {"z": 0, "y": 3}.items():
+        folded = arrays(nn.utils.fuse_conv_bn_eval(reference[place], reference[place + 1]))
+        np.testing.assert_allclose(result.model[name]["w"], folded["weight"].T, rtol=1e-5)
+        np.testing.assert_allclose(result.model[name]["b"], folded["bias"], rtol=1e-5)
+
+
+def test_batch_norms_become_a_scale_and_a_shift(normalized):
+    def affine():
+        return Net(lambda net, x: x * net.scale + net.shift, scale=torch.ones(4), shift=torch.zeros(4))
+
+    reference, x = normalized
+    port = nn.Sequential(nn.Linear(4, 4), affine(), nn.Tanh(), nn.Linear(4, 4), affine())
+    wp.port(reference, port, run_reference=on(x), run=on(x))
+    torch.testing.assert_close(port[4].scale, reference[4].weight / (reference[4].running_var + 1e-5).sqrt())
+
+
+def test_a_scale_and_a_shift_from_one_layer_change_places():
+    def model(order):
+        def forward(net, x):
+            halves = net.a(x).chunk(2, -1)
+            return net.b(x[:, :4] * halves[order] + halves[1 - order])
+
+        return Net(forward, a=nn.Linear(8, 8), b=nn.Linear(4, 3))
+
+    reference, x = randomized(model(0)), example(5, 8)
+    result = wp.port(reference, model(1), run_reference=on(x), run=on(x))
+    assert_same(arrays(result.model), {"a.weight": np.roll(arrays(reference)["a.weight"], 4, axis=0)})
+    assert wp.infer(reference, Net(None, c=nn.Linear(8, 8), d=nn.Linear(4, 3))).guessed
+
+
+def test_a_module_that_the_port_lacks_is_dropped_by_one_rule():
+    unused = Net(None, a=nn.Linear(2, 3), b=nn.Sequential(nn.Linear(5, 2), nn.LayerNorm(2)))
+    reference, x = randomized(Net(lambda net, x: net.used(x), used=nn.Linear(4, 4), tower=unused)), example(3, 4)
+    recipe = wp.port(reference, nn.Linear(4, 4), run_reference=on(x), run=on(x)).recipe
+    assert [rule.source.text for rule in recipe.rules if rule.action == "drop"] == ["tower.{rest...}"]
+
+
+def test_the_random_state_of_a_reference_is_dropped():
+    rngs, x = nnx.Rngs(0), example(3, 4)
+    reference = nnx.Sequential(nnx.Linear(4, 5, rngs=rngs), nnx.Dropout(0.5, deterministic=True, rngs=rngs))
+    result = wp.port(reference, nn.Linear(4, 5), run_reference=lambda model: model(x), run=on(x))
+    assert_same(arrays(result.model), {"weight": np.asarray(reference.layers[0].kernel[...]).T})

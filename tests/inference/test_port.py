@@ -1,6 +1,7 @@
 """`wp.port` and `wp.infer` with runs."""
 
 import copy
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 import weightport as wp
 from benchmarks.inference import wrong
 from benchmarks.ports import DEVELOPMENT, HELD_OUT, build
+from benchmarks.ports.twins import Twin
 from tests.inference import designs
 from tests.inference.designs import Architecture, Style, differing, fresh, run, trained
 from weightport.inference.with_runs.runner import Runner
@@ -55,6 +57,16 @@ def test_half_precision():
         (Architecture(rotary=True, head_norms=True), Style(), Style(("k", "v", "q"), neighbours=True, names=7)),
         (Architecture(layer_scale=True, tied=True), Style(), Style(("v", "q", "k"), linear="raw", names=8)),
         (Architecture(), Style(linear="transposed"), Style(gain_less_one=True, names=9)),
+        (Architecture(rotary=True, rotated=4), Style(), Style(neighbours=True, names=1)),
+        (
+            Architecture(rotary=True, rotated=4),
+            Style(("qkv",), by_head=True, neighbours=True),
+            Style(("qkv",), names=2),
+        ),
+        (Architecture(rotary=True, kv_heads=1), Style(("q", "kv")), Style(("vqk",), neighbours=True, names=3)),
+        (Architecture(rotary=True), Style(("qkv",)), Style(("q", "vk"), neighbours=True, names=4)),
+        (Architecture(kv_heads=1), Style(("q", "kv")), Style(("q", "vk"), names=5)),
+        (Architecture(), Style(("qkv",), by_head=True), Style(("kvq",), names=6)),
     ],
     ids=[
         "fused in unequal parts",
@@ -66,6 +78,12 @@ def test_half_precision():
         "rotary with norms per head",
         "raw parameters",
         "gains less one",
+        "rotary in half of each head",
+        "rotary in half of each head, fused per head",
+        "two layers joined in another order",
+        "one layer cut in two in another order",
+        "few keys and values in another order",
+        "fused on both sides, per head and in another order",
     ],
 )
 def test_ways_to_write_a_transformer(architecture, source, target):
@@ -169,6 +187,29 @@ def test_arguments_that_do_not_go_together(tmp_path):
         wp.infer(model, wp.open(model), reference=wp.trace(model, run), run=run)
     with pytest.raises(wp.WeightportError, match="holds no tensors"):
         wp.infer(model, {})
+    with pytest.raises(wp.InferenceError, match=r"reference must be a trace .* not Model"):
+        wp.infer(model, model, reference=model, run=run)
+    with pytest.raises(wp.InferenceError, match="run_reference must be a function"):
+        wp.port(model, model, run_reference=designs.TOKENS, run=run)
+    with pytest.raises(TypeError, match="hint"):
+        wp.infer(model, model, hint=[])
+
+
+def test_the_proof_is_of_the_weights_that_the_recipe_gives(monkeypatch):
+    def load_badly(*args, **options):
+        model, report = wp.load(*args, **options)
+        model["norm"].weight.data += 1
+        return model, report
+
+    monkeypatch.setattr(sys.modules[wp.port.__module__], "load", load_badly)
+    assert not attempt(trained(Architecture(), Style()), fresh(Architecture(), Style())).ok
+
+
+def test_experts_that_the_library_stacks_as_it_loads_beside_a_shared_one(tmp_path):
+    pytest.importorskip("mlx_lm")
+    twin = Twin.build("deepseek_v2", tmp_path)
+    result = wp.port(twin.reference, twin.fresh(), source=tmp_path, run_reference=twin.run_reference, run=twin.run)
+    assert wrong(twin, wp.open(result.model)) == []
 
 
 @pytest.mark.parametrize("name", ["wav2vec2", "vit"])

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 from weightport import frameworks
 from weightport.comparison import Comparison, compare
+from weightport.core.arguments import require_type
 from weightport.core.errors import WeightportError
-from weightport.inference.infer import Run, infer
+from weightport.inference.infer import Inference, InferenceError, Run, inference
+from weightport.inference.layers.side import Side
 from weightport.recipes import Recipe, RecipeLike
 from weightport.sources.open import OpenOptions
-from weightport.tracing import trace
+from weightport.tracing import Trace, trace
+from weightport.transfer.diff import diff
 from weightport.transfer.load import load
 
 _MOST_LISTED = 8
@@ -71,11 +75,21 @@ def port(
     that the reference was loaded from, or else for the reference's own. A mutable model is filled in place, but only
     once the port is proved; otherwise this raises a `PortError`.
     """
+    for name, function in {"run_reference": run_reference, "run": run}.items():
+        require_type(function, Callable, name, "a function such as `lambda model: model(x)`", InferenceError)
     weights = reference if source is None else source
     expected = trace(reference, run_reference, products=True)
-    recipe = infer(weights, into, reference=expected, run=run, hints=hints, **options)
-    loaded, _ = load(weights, into=frameworks.copy(into), recipe=recipe.accept(), **options)
-    result = Port(loaded, recipe, compare(expected, trace(loaded, run, products=True)))
+    found = inference(weights, into, expected, run, hints, options)
+    loaded, _ = load(weights, into=frameworks.copy(into), recipe=found.recipe.accept(), **options)
+    result = Port(loaded, found.recipe, compare(expected, _trace_of(loaded, run, found)))
     if not result.ok:
         raise PortError(result)
-    return Port(load(weights, into=into, recipe=recipe, **options)[0], recipe, result.comparison)
+    return replace(result, model=load(weights, into=into, recipe=found.recipe, **options)[0])
+
+
+def _trace_of(model: Any, run: Run, found: Inference) -> Trace:
+    """The search's last run stands for this model's if the recipe has given it the same weights, bit for bit."""
+    weights, tried = (Side.of_model(one, frameworks.checkpoint(one)).weights for one in (model, found.model))
+    if found.trace and diff(weights, tried).ok:
+        return replace(found.trace, weights=weights)
+    return trace(model, run, products=True)

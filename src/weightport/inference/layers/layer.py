@@ -10,11 +10,14 @@ from functools import cached_property
 from math import prod
 
 from weightport.core.dtypes import Kind
+from weightport.frameworks.conventions.forms import Leaf
 from weightport.inference.layers import naming
 from weightport.inference.layers.naming import Role
 from weightport.tensors.regions import Shape
 from weightport.tensors.tensor import Tensor
 from weightport.tracing.traces import Call, Weight
+
+GATES = {"lstm": "ifgo", "gru": "rzn"}
 
 _LONG_LIST = 8
 _COLLECTION = re.compile(r"(^|(?<=\.))(params|batch_stats)\.")
@@ -40,11 +43,32 @@ class Part:
 
 
 @dataclass(frozen=True, eq=False)
+class Cell:
+    """How an LSTM or GRU cell stores its gates."""
+
+    kind: str
+    inputs: int
+    hidden: int
+    leaves: Mapping[str, Leaf]
+    """What each of the layer's parts holds."""
+    is_handwritten: bool
+
+    @property
+    def signature(self) -> tuple[str, int, int]:
+        return self.kind, self.inputs, self.hidden
+
+    @property
+    def roles(self) -> set[str]:
+        return {role for leaf in self.leaves.values() for terms in leaf.parts for role in terms}
+
+
+@dataclass(frozen=True, eq=False)
 class Layer:
-    """A weight with its bias and statistics, or a tensor that stands alone."""
+    """A weight with its bias and statistics, a recurrent cell, or a tensor that stands alone."""
 
     name: str
-    parts: Mapping[Role, Part]
+    parts: Mapping[str, Part]
+    """By role. Every layer has a "weight"."""
     position: int = 0
     """Its place in the run or, without one, in the declaration."""
     kind: str | None = None
@@ -62,7 +86,15 @@ class Layer:
     is_listed: bool = False
     """Whether it is one of a long flat list, such as `dense_17`."""
     taken_from: Layer | None = field(default=None, repr=False)
-    """The layer that it was taken out of."""
+    """For a bias or statistic that is treated as a layer, the layer that it belongs to."""
+    cell: Cell | None = None
+    folded_norm: Call | None = None
+    """The call of a BatchNorm whose tensors are among its parts, and that makes a weight and a bias of them."""
+
+    @property
+    def roles(self) -> set[str]:
+        """Those that it can fill in another layer."""
+        return {"weight", "bias"} if self.folded_norm else set(self.parts)
 
     @property
     def main(self) -> Part:
@@ -100,12 +132,12 @@ class Layer:
         return naming.unnumbered(parent) + self.name[len(parent) :]
 
     @cached_property
-    def detached(self) -> dict[Role, Layer]:
+    def detached(self) -> dict[str, Layer]:
         """Its bias and statistics as layers of their own, for when the other side keeps them apart."""
         return {
             role: Layer(f"{self.name}.{role}", {"weight": part}, self.position, None, self.call, True, taken_from=self)
             for role, part in self.parts.items()
-            if role in ("bias", "mean", "variance")
+            if role in ("bias", "mean", "variance") and not self.folded_norm
         }
 
     @property
@@ -121,19 +153,19 @@ class Layer:
         return f"Layer({self.name}, {list(self.shape)})"
 
 
-def group(parts: Iterable[Part]) -> list[Layer]:
-    """Gather tensors into layers by their names, in the order in which they come."""
+def group(parts: Iterable[Part], cells: Iterable[Layer]) -> list[Layer]:
+    """Gather tensors into layers by their names, in the order in which they come, after the `cells`."""
     named: dict[str, list[tuple[Role | None, Part]]] = {}
     for part in parts:
         name, role = naming.split_role(part.address)
         named.setdefault(name if role else part.address + "\0", []).append((role, part))
-    layers = [layer for name, members in named.items() for layer in _layers(name, members)]
+    layers = [*cells, *(layer for name, members in named.items() for layer in _layers(name, members))]
     counts = Counter(naming.unnumbered(layer.name) for layer in layers if len(naming.NUMBER.findall(layer.name)) == 1)
     return numbered(replace(layer, is_listed=counts[naming.unnumbered(layer.name)] > _LONG_LIST) for layer in layers)
 
 
 def _layers(name: str, members: Sequence[tuple[Role | None, Part]]) -> list[Layer]:
-    roles = {role: part for role, part in members if role and part.is_float}
+    roles: dict[str, Part] = {role: part for role, part in members if role and part.is_float}
     main = roles.get("weight")
     if main and len(roles) == len(members) and all(_accompanies(part, main) for part in roles.values()):
         return [Layer(name, roles)]

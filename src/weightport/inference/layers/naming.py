@@ -51,6 +51,7 @@ _SYNONYMS = {
     "pre": "before",
     "post": "after",
     "final": "last f",
+    "reverse": "backward bwd",
     "": "model module params layer layers block blocks h proj projection dense linear lin fc to net transformer self "
     "weight kernel w c stack",
 }

@@ -12,7 +12,7 @@ from weightport import frameworks
 from weightport.core.names import natural_key
 from weightport.frameworks.conventions import CONVENTIONS
 from weightport.frameworks.conventions.forms import Leaf
-from weightport.inference.layers.layer import Layer, Part, group
+from weightport.inference.layers.layer import Layer, Part
 from weightport.tensors.checkpoint import Checkpoint
 
 
@@ -24,29 +24,34 @@ class Side:
     convention: str | None
     classes: Mapping[str, tuple[str, str | None]] = field(default_factory=dict)
     """The class and kind of each module of a live model, by path."""
+    random_state: Collection[str] = ()
+    """The tensors that are no weights, such as the keys for dropout."""
 
     @classmethod
     def of_file(cls, checkpoint: Checkpoint) -> Side:
         return cls(checkpoint, {}, checkpoint.metadata.get(frameworks.CONVENTION_KEY))
 
     @classmethod
-    def of_model(cls, model: Any) -> Side:
-        checkpoint = frameworks.checkpoint(model)
-        slots = [slot for slot in frameworks.Template(model).slots.values() if not slot.is_random_state]
+    def of_model(cls, model: Any, checkpoint: Checkpoint) -> Side:
+        slots = frameworks.Template(model).slots.values()
+        random_state = {slot.name for slot in slots if slot.is_random_state}
         firsts: dict[Any, str] = {}
         ties = {slot.name: first for slot in slots if (first := firsts.setdefault(slot.tie, slot.name)) != slot.name}
         classes = {path: (type(module).__name__, frameworks.kind(module)) for path, module in frameworks.modules(model)}
-        tensors = replace(checkpoint, tensors={slot.name: checkpoint[slot.name] for slot in slots})
-        return cls(tensors, ties, checkpoint.metadata.get(frameworks.CONVENTION_KEY), classes)
+        return cls(checkpoint, ties, checkpoint.metadata.get(frameworks.CONVENTION_KEY), classes, random_state)
+
+    @property
+    def weights(self) -> Checkpoint:
+        weights = {name: tensor for name, tensor in self.tensors.items() if name not in self.random_state}
+        return replace(self.tensors, tensors=weights)
 
     def parts(self, without: Collection[str] = ()) -> list[Part]:
-        names = [name for name in self.tensors if name not in without]
+        names = [name for name in self.tensors if name not in without and name not in self.random_state]
         in_order = sorted(names, key=natural_key) if names == sorted(names) else names  # Most files sort as text.
         return [Part.stored(name, self.tensors[name]) for name in in_order]
 
-    def layers(self, parts: Iterable[Part]) -> list[Layer]:
-        """Layers in the order of declaration."""
-        layers = group(parts)
+    def described(self, layers: Iterable[Layer]) -> list[Layer]:
+        """The layers with what their classes and the framework say of them."""
         return [described(layer, self.convention, *self.classes.get(layer.name, ("", None))) for layer in layers]
 
 

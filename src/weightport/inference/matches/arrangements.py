@@ -8,10 +8,8 @@ from math import prod
 from operator import mul
 from typing import Any
 
+from weightport.inference.matches.links import Op
 from weightport.tensors.regions import Shape
-
-Op = str | dict[str, Any]
-"""An op as a recipe writes it."""
 
 _MOST_AXES = 5
 

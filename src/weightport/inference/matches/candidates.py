@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import combinations
 
@@ -16,11 +17,14 @@ Bundle = tuple[Layer, ...]
 
 _MOST_PIECES = 4
 _NEIGHBOURHOOD = 8
+_MOST_SIBLINGS = 16
 _MOST_PADDING = 0.1
 
 
 class Candidates:
     def __init__(self, sources: Sequence[Layer], targets: Sequence[Layer]) -> None:
+        self._cells = [layer for layer in sources if layer.cell]
+        sources, targets = ([layer for layer in side if not layer.cell] for side in (sources, targets))
         self._sources = [*sources, *(single for layer in sources for single in layer.detached.values())]
         self._by_size: dict[int, list[Layer]] = {}
         for layer in self._sources:
@@ -32,30 +36,48 @@ class Candidates:
         for bundle in _bundles(targets):
             for layer in bundle:
                 self._target_bundles.setdefault(layer, []).append(bundle)
-        self._readers = Counter(input_key(layer) for layer in sources if layer.rank > 1)
-        self._widths = {input_width(layer) for layer in sources if layer.rank > 1}
+        self._matrices = [layer for layer in sources if layer.rank > 1]
+        self._readers: dict[Hashable, list[Layer]] = defaultdict(list)
+        for layer in self._matrices:
+            self._readers[input_key(layer)].append(layer)
+        self._widths = set(map(input_width, self._matrices))
         self._options: dict[Layer, list[Match]] = {}
 
     def options(self, target: Layer) -> list[Match]:
         """The matches that fit, with pieces in their given order and the most usual layout."""
         if target not in self._options:
-            found = [*self._whole(target), *self._joined(target), *self._split(target), *self._cropped(target)]
-            fitting = [match for match in found if match.fits and _same_nature(match)]
-            self._options[target] = [*fitting, *self._made_up(target)]
+            if target.cell:
+                found = [Match((cell,), (target,), special="cell") for cell in self._cells]
+            else:
+                found = [*self._whole(target), *self._joined(target), *self._split(target), *self._cropped(target)]
+            fitting = [match for match in found if _same_nature(match) and match.fits]
+            self._options[target] = fitting if target.cell and fitting else [*fitting, *self._made_up(target)]
         return self._options[target]
 
     def is_ambiguous(self, source: Layer) -> bool:
         """Whether a layer can be right in itself and wrong in its place: it has siblings, or may hold pieces."""
         if source.rank < 2 or source.kind == "embedding":
             return source.is_loose
-        return self._readers[input_key(source)] > 1 or self.may_be_fused(source)
+        return len(self._readers[input_key(source)]) > 1 or self.may_be_fused(source)
 
     def may_be_fused(self, source: Layer) -> bool:
-        """Whether it widens its input to what three heads' worth would be, or to a width that no layer reads."""
+        """Whether its output is three times its input, or else is read by no layer and is wide or read in halves."""
         inputs = input_width(source)
         outputs = source.size // (inputs or 1)
-        is_wide = outputs == 3 * inputs or (inputs < outputs <= 16 * inputs and outputs not in self._widths)
-        return is_wide and not source.is_table and "head" not in source.words
+        nearby = self._widths_near(source) if source.depth == 2 and not source.is_loose else set()
+        read = nearby if source.call and nearby else self._widths
+        is_wide = outputs == 3 * inputs or (inputs < outputs <= 16 * inputs and outputs not in read)
+        is_halved = outputs not in nearby and outputs / 2 in nearby
+        return (is_wide or is_halved) and not source.is_table and "head" not in source.words
+
+    def _widths_near(self, source: Layer) -> set[int]:
+        """Of the inputs of the layers that run next or, where nothing ran, of its siblings."""
+        if source.call is None:
+            return {
+                input_width(layer) for layer in self._readers[input_key(source)][:_MOST_SIBLINGS] if layer is not source
+            }
+        start = bisect_right(self._matrices, source.position, key=lambda layer: layer.position)
+        return set(map(input_width, self._matrices[start : start + _NEIGHBOURHOOD // 2]))
 
     def _whole(self, target: Layer) -> Iterator[Match]:
         for source in self._by_size.get(target.size, ()):

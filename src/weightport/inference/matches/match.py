@@ -9,21 +9,16 @@ from math import prod
 from typing import Literal
 
 from weightport.inference.layers.layer import Layer, Part
-from weightport.inference.layers.naming import Role
-from weightport.inference.matches.arrangements import Arrangement, Op, arrangements
-from weightport.inference.matches.wiring import Wiring, only
+from weightport.inference.matches.arrangements import Arrangement, arrangements
+from weightport.inference.matches.gates import cell_links
+from weightport.inference.matches.links import Link, Op, for_each, reshaped, zeros
+from weightport.inference.matches.wiring import Wiring
 from weightport.tensors.regions import Shape
 
-Special = Literal["zeros", "leave", "sum"]
+Special = Literal["zeros", "leave", "sum", "cell"]
 
-
-@dataclass(frozen=True)
-class Link:
-    """One application of one rule."""
-
-    sources: tuple[Part, ...]
-    targets: tuple[Part, ...]
-    ops: list[Op] = field(hash=False)
+_USUAL_EPSILON = 1e-5
+_FOLDED_ROLES = ("weight", "bias", "gain", "offset", "mean", "variance")
 
 
 @dataclass(frozen=True)
@@ -34,11 +29,14 @@ class Match:
     targets: tuple[Layer, ...]
     wiring: Wiring = field(default_factory=Wiring)
     layout: int = 0
-    """Which of `layouts` it takes."""
+    """Which of `layouts` it takes. For cells, 1 swaps the matrices for the input and the state."""
     shift: int = 0
     """Added to the weight: some norms store their gain less one."""
     special: Special | None = None
-    """With no sources, the target gets "zeros" or we "leave" it as it is. Several sources may be added in a "sum"."""
+    """With no sources, the target gets "zeros" or we "leave" it as it is. Several sources may be added in a "sum".
+
+    A recurrent "cell" has ops of its own.
+    """
 
     @cached_property
     def first(self) -> Layer:
@@ -47,6 +45,13 @@ class Match:
     @property
     def is_fused(self) -> bool:
         return len(self.sources) + len(self.targets) > 2
+
+    @property
+    def reorders_outputs(self) -> bool:
+        wiring = self.wiring
+        return bool(
+            wiring.oddness and not wiring.window and not self.special and wiring.axis == self.sources[0].output_axis
+        )
 
     @property
     def oddness(self) -> int:
@@ -69,6 +74,8 @@ class Match:
 
     @property
     def fits(self) -> bool:
+        if self.special == "cell":
+            return len({layer.cell and layer.cell.signature for layer in (*self.sources, *self.targets)}) == 1
         return self.layout < len(self.layouts)
 
     @property
@@ -97,15 +104,20 @@ class Match:
     @cached_property
     def widths(self) -> tuple[int, ...]:
         """Of its pieces."""
-        return self.wiring.cut or tuple(matrix[self.wiring.axis] for matrix in self.matrices)
+        return self.wiring.cut or self._source_widths
 
     @cached_property
     def links(self) -> tuple[Link, ...]:
         targets = tuple(target.main for target in self.targets)
+        sources = tuple(source.main for source in self.sources)
+        if self.special == "cell":
+            return tuple(cell_links(self.sources[0], self.first, self.wiring.order, swapped=bool(self.layout)))
+        if self.special == "sum":
+            return (Link(sources, targets, ["sum", *reshaped(sources[0], targets[0])]),)
         if self.special:
-            summed = ["sum", *_reshape(self.sources, targets[0])]
-            by_kind: dict[Special, list[Op]] = {"zeros": zeros(targets[0].shape), "leave": [], "sum": summed}
-            return (Link(tuple(source.main for source in self.sources), targets, by_kind[self.special]),)
+            return (Link((), targets, zeros(targets[0].shape) if self.special == "zeros" else []),)
+        if self.sources[0].folded_norm:
+            return (self._folding_link(),)
         return (self._weight_link(targets), *self._companion_links())
 
     @cached_property
@@ -122,24 +134,25 @@ class Match:
 
     def _wired_shapes(self) -> list[Shape]:
         wiring, source = self.wiring, self.sources[0] if self.sources else None
+        if any(layer.folded_norm for layer in self.sources):
+            is_possible = wiring.is_plain and not self.is_fused and self.first.roles == self.sources[0].roles
+            return [self.sources[0].shape] if is_possible else []
         if source is None or (wiring.is_plain and not self.is_fused) or self.special:
             return [source.shape] if source else []
         matrices = {resized(matrix, wiring.axis, 0) for matrix in self.matrices}
         if wiring.window:
             widths: Sequence[int] = [wiring.window[1] - wiring.window[0]]
         else:
-            widths = self.widths if len(self.targets) > 1 else [sum(self.widths)]
+            widths = (wiring.dealt or self.widths) if len(self.targets) > 1 else [sum(self.widths)]
         is_sound = len(matrices) == 1 and self._divides()
         return [resized(min(matrices), wiring.axis, width) for width in widths] if is_sound else []
 
     def _divides(self) -> bool:
         wiring = self.wiring
-        whole = self.matrices[0][wiring.axis]
-        head = prod(wiring.pairs or ())
         return (
-            sum(wiring.cut) in (0, whole)
+            sum(wiring.cut) in (0, sum(self._source_widths))
             and not any(width % wiring.source_heads or width % wiring.target_heads for width in self.widths)
-            and not any(self.widths[piece] % head for piece in wiring.paired)
+            and not any(self.widths[piece] % wiring.head for piece in wiring.paired)
         )
 
     def _weight_link(self, targets: tuple[Part, ...]) -> Link:
@@ -153,7 +166,7 @@ class Match:
             if matrix != source.shape:
                 ops.append({"reshape": list(resized(matrix, self.wiring.axis, -1))})
             ops += self.wiring.ops(len(matrix), self._source_widths, joins=len(targets) == 1)
-        ops += _for_each([arrangement.ops() for arrangement in self.layouts[self.layout]])
+        ops += for_each([arrangement.ops() for arrangement in self.layouts[self.layout]])
         return Link(sources, targets, [*ops, {"shift": self.shift}] if self.shift else ops)
 
     @property
@@ -162,11 +175,23 @@ class Match:
 
     @property
     def _source_widths(self) -> tuple[int, ...]:
-        return (sum(self.widths),) if len(self.sources) == 1 else self.widths
+        return tuple(matrix[self.wiring.axis] for matrix in self.matrices)
+
+    def _folding_link(self) -> Link:
+        source, target = self.sources[0], self.first
+        assert source.folded_norm is not None
+        settings = source.folded_norm.attributes
+        epsilon = settings.get("eps", settings.get("epsilon", _USUAL_EPSILON))
+        parts = tuple(source.parts[role] for role in _FOLDED_ROLES if role in source.parts)
+        fitting = [axis for axis, size in enumerate(source.shape) if size == prod(source.parts["mean"].shape)]
+        axis = max(fitting, key=lambda axis: source.axes[axis : axis + 1] == "o", default=0)
+        layouts = for_each([self.arrangement.ops(), reshaped(source.parts["mean"], target.parts["bias"])])
+        return Link(
+            parts, (target.main, target.parts["bias"]), [{"batch_norm": {"epsilon": epsilon, "axis": axis}}, *layouts]
+        )
 
     def _companion_links(self) -> Iterator[Link]:
-        roles: list[Role] = [role for role in self.targets[0].parts if role != "weight"]
-        for role in roles:
+        for role in (role for role in self.targets[0].parts if role != "weight"):
             sources = {piece: layer.parts[role] for piece, layer in enumerate(self.sources) if role in layer.parts}
             targets = tuple(layer.parts[role] for layer in self.targets if role in layer.parts)
             if sources and len(targets) == len(self.targets) and (link := self._companion_link(sources, targets)):
@@ -177,7 +202,7 @@ class Match:
         is_wired = self.is_fused or (not self.wiring.is_plain and self.wiring.axis == self.sources[0].output_axis)
         if not is_wired or any(prod(part.shape) != self._source_widths[piece] for piece, part in sources.items()):
             is_whole = not self.is_fused and sizes == [prod(parts[0].shape)]
-            return Link(parts, targets, _reshape(parts, targets[0])) if is_whole else None
+            return Link(parts, targets, reshaped(parts[0], targets[0])) if is_whole else None
         shapes = self._wired_shapes()
         if sizes != [shape[self.wiring.axis] for shape in shapes]:
             return None
@@ -185,7 +210,7 @@ class Match:
         ops: list[Op] = [{"reshape": [-1]}] if len(parts[0].shape) != 1 else []
         ops += self.wiring.ops(1, self._source_widths, len(targets) == 1, absent)
         reshapes: list[list[Op]] = [[{"reshape": list(t.shape)}] if len(t.shape) != 1 else [] for t in targets]
-        return Link(parts, targets, ops + _for_each(reshapes))
+        return Link(parts, targets, ops + for_each(reshapes))
 
 
 def as_matrix(layer: Layer, axis: int, depth: int = 0) -> Shape:
@@ -199,11 +224,10 @@ def as_matrix(layer: Layer, axis: int, depth: int = 0) -> Shape:
 
 
 def input_width(layer: Layer) -> int:
+    """How many features or channels it reads."""
+    if len(layer.axes) > 2:
+        return layer.shape[layer.axes.index("i")]
     return layer.size // (as_matrix(layer, layer.output_axis)[layer.output_axis] or 1)
-
-
-def zeros(shape: Shape) -> list[Op]:
-    return [{"init": {"kind": "zeros", "shape": list(shape)}}]
 
 
 def resized(shape: Shape, axis: int, length: int) -> Shape:
@@ -216,19 +240,3 @@ def _resembles(model: Arrangement) -> Callable[[Arrangement], tuple[bool, ...]]:
         return other == model, same_flip, other.order == model.order, other.transposes == model.transposes
 
     return resembles
-
-
-def _reshape(sources: Sequence[Layer | Part], target: Part) -> list[Op]:
-    return [{"reshape": list(target.shape)}] if sources and sources[0].shape != target.shape else []
-
-
-def _for_each(members: Sequence[list[Op]]) -> list[Op]:
-    """The ops that give each member of a group its own."""
-    ops = []
-    for step in range(max(map(len, members))):
-        users: dict[str, tuple[Op, list[int]]] = {}
-        for member, own in enumerate(members):
-            if step < len(own):
-                users.setdefault(repr(own[step]), (own[step], []))[1].append(member)
-        ops += [only(op, chosen, len(members)) for op, chosen in users.values()]
-    return ops

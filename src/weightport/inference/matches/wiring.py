@@ -2,10 +2,9 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from math import prod
 
-from weightport.inference.matches.arrangements import Op
-
-_FIRST_ARGUMENTS = {"rearrange": "pattern", "reshape": "shape", "transpose": "axes", "flip": "axes"}
+from weightport.inference.matches.links import Op, only
 
 
 @dataclass(frozen=True)
@@ -15,22 +14,31 @@ class Wiring:
     axis: int = 0
     """0 or -1."""
     cut: tuple[int, ...] = ()
-    """The widths of the pieces of a single source. Otherwise each source is a piece."""
+    """The widths of the pieces, unless each source is one."""
+    dealt: tuple[int, ...] = ()
+    """The widths of the targets, if there are several and one holds more than a piece."""
     source_heads: int = 1
     """Above 1, the source holds its pieces head by head: q, k and v of the first head, then those of the second."""
     target_heads: int = 1
     order: tuple[int, ...] = ()
-    """The order in which a single source's pieces are joined again."""
+    """The order in which pieces that were cut are joined again."""
     pairs: tuple[int, int] | None = None
     """Each head is read as a matrix of this shape and transposed: (2, n) interleaves its halves, (n, 2) undoes that."""
     paired: tuple[int, ...] = (0,)
     """The pieces to which that happens."""
+    span: tuple[int, int] | None = None
+    """If only part of each head is read so, the size of a head and the start of that part."""
     window: tuple[int, int] | None = None
     """The start and stop of what is kept. Past the end come zeros."""
 
     @property
     def is_plain(self) -> bool:
         return not (self.cut or self.pairs or self.window or self.target_heads > 1)
+
+    @property
+    def head(self) -> int:
+        """The size of the heads whose pairs are reordered."""
+        return self.span[0] if self.span else prod(self.pairs or ())
 
     @property
     def oddness(self) -> int:
@@ -42,24 +50,17 @@ class Wiring:
         axis_ops = _AxisOps(rank, self.axis % rank)
         if self.window:
             return axis_ops.crop(*self.window, widths[0])
-        present = [piece for piece in range(len(self.cut or widths)) if piece not in absent]
-        ops = axis_ops.split(self.cut, self.source_heads) if self.cut else []
+        present = [piece for piece in range(len(widths)) if piece not in absent]
+        gaps = [(piece, widths[piece]) for piece in sorted(absent)]
+        ops: list[Op] = []
+        if self.cut:
+            ops = axis_ops.join(present, gaps) + axis_ops.split(self.cut, self.source_heads)
+            present, gaps = list(range(len(self.cut))), []
         if self.pairs and (members := [place for place, piece in enumerate(present) if piece in self.paired]):
-            ops.append(only(axis_ops.swap(*self.pairs), members, len(present)))
-        if not joins or len(self.cut or widths) == 1:
-            return ops
-        heads = self.target_heads
-        gaps = [(piece, widths[piece] // heads) for piece in sorted(absent)]
-        return ops + axis_ops.join(present, gaps, heads, self.order)
-
-
-def only(op: Op, members: Sequence[int], count: int) -> Op:
-    """An op that applies to just these members of a group of `count`."""
-    if len(members) == count:
-        return op
-    name, arguments = (op, {}) if isinstance(op, str) else next(iter(op.items()))
-    named = arguments if isinstance(arguments, dict) else {_FIRST_ARGUMENTS[name]: arguments}
-    return {name: {**named, "only": list(members)}}
+            ops.append(only(axis_ops.swap(self.pairs, self.span), members, len(present)))
+        if len(self.cut or widths) > 1 and (joins or self.dealt):
+            ops += axis_ops.join(present, gaps, self.target_heads, self.order)
+        return ops + axis_ops.split(self.dealt, heads=1) if self.dealt else ops
 
 
 @dataclass(frozen=True)
@@ -81,17 +82,22 @@ class _AxisOps:
         split = {"split": {"axis": self.axis + 1, **sizes}}
         return [self._rearrange("(heads d)", "heads d", heads=heads), split, self._rearrange("heads d", "(heads d)")]
 
-    def swap(self, rows: int, columns: int) -> Op:
-        return self._rearrange("(heads a b)", "(heads b a)", a=rows, b=columns)
+    def swap(self, pairs: tuple[int, int], span: tuple[int, int] | None) -> Op:
+        if span is None:
+            return self._rearrange("(heads a b)", "(heads b a)", a=pairs[0], b=pairs[1])
+        size, start = span
+        arguments = {"axis": self.axis, "size": size, "start": start, "stop": start + prod(pairs)}
+        return {"interleave" if pairs[0] == 2 else "deinterleave": arguments}
 
     def join(
-        self, pieces: Sequence[int], gaps: Sequence[tuple[int, int]], heads: int, order: Sequence[int]
+        self, pieces: Sequence[int], gaps: Sequence[tuple[int, int]], heads: int = 1, order: Sequence[int] = ()
     ) -> list[Op]:
+        """`gaps` are the places and widths of absent pieces."""
         axis = self.axis + (heads > 1)
         ops: list[Op] = []
         for gap, width in gaps:
             before = sum(piece < gap for piece in pieces)
-            pad = {"pad": {"axis": axis, "after" if before else "before": width}}
+            pad = {"pad": {"axis": axis, "after" if before else "before": width // heads}}
             ops.append(only(pad, [max(before - 1, 0)], len(pieces)))
         if order:
             ops.append({"reorder": list(order)})

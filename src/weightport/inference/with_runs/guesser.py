@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -26,6 +27,7 @@ class Guesser:
         self._deferred = [layer for layer in targets if not _has_turn(layer)]
         self._starts = [layer.call.index for layer in self._in_turn if layer.call]
         self._previous = dict(zip(self._in_turn[1:], self._in_turn, strict=False))
+        self._slices_in_call = Counter((layer.call, layer.main.weight.name) for layer in targets)
         self._series = _Series(sources), _Series(targets)
 
     def complete(self, decided: Iterable[Match]) -> Guess:
@@ -63,8 +65,10 @@ class Guesser:
         if not match.sources:
             return cost
         source, target = match.sources[0], match.first
-        if not _has_turn(target) and (named := self._by_names.get(target)):
-            cost -= 1.5 * (named.sources == match.sources)
+        is_named = target in self._by_names and self._by_names[target].sources == match.sources
+        if is_named and source.call is None and self._slices_in_call[target.call, target.main.weight.name] > 1:
+            return cost - 1.5  # Libraries stack experts as they load them, so no call seems to use the file's.
+        cost -= 1.5 * (is_named and not _has_turn(target))
         if source.taken_from and guess.is_free(source.taken_from):
             cost += 2  # The rest of its layer is left over.
         elif source.taken_from:
@@ -96,6 +100,8 @@ class Guesser:
         else:
             place = bisect_left(self._starts, target.call.index if target.call else 0)
             neighbour = next(iter(self._in_turn[place : place + 1]), None)
+        while neighbour in self._previous and _is_unseen(guess.of.get(neighbour)):
+            neighbour = self._previous[neighbour]
         return guess.of.get(neighbour) if neighbour else None
 
     def _repeat(self, target: Layer, earlier: Sequence[Match], guess: Guess) -> Match | None:
@@ -121,7 +127,7 @@ class Guesser:
             stride = sources.length(model.sources[0]) * step // targets.length(target) if model.sources else 1
             for distance in dict.fromkeys((max(stride, 1), 1, 2, 3, 4)):
                 if (later := sources.after(model.sources, distance)) is not None:
-                    yield replace(model, sources=later, targets=moved, layout=0)
+                    yield replace(model, sources=later, targets=moved, layout=model.layout if model.special else 0)
 
 
 class _Series:
@@ -147,8 +153,13 @@ class _Series:
         return tuple(self._members[layer.series][self.index(layer) + distance] for layer in layers)
 
 
+def _is_unseen(match: Match | None) -> bool:
+    """Whether its sources have no place in the reference's run."""
+    return match is not None and bool(match.sources) and match.sources[0].call is None
+
+
 def _has_turn(layer: Layer) -> bool:
     """Whether we know when it is used. A raw matrix is used soon after its module begins; a raw vector, any time."""
     if layer.call is None or layer.taken_from:
         return False
-    return not layer.is_loose or (layer.rank > 1 and layer.call.parent is not None)
+    return not layer.is_loose or bool(layer.cell) or (layer.rank > 1 and layer.call.parent is not None)

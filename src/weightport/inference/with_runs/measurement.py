@@ -29,8 +29,8 @@ class Measurement:
     """One trial run, laid against the reference. Errors are worked out when first asked for."""
 
     def __init__(self, guess: Guess, trial: Trace, reference: Trace, candidates: Candidates) -> None:
-        self.guess = guess
-        self._trial, self._reference, self._candidates = trial, reference, candidates
+        self.guess, self.trial = guess, trial
+        self._reference, self._candidates = reference, candidates
         self._errors: dict[Probe, float] = {}
         self._corrections: dict[Probe, Match] = {}
 
@@ -43,7 +43,7 @@ class Measurement:
     def has_twin(self, probe: Probe) -> bool:
         """Whether the reference should have the same activation if the guess is right."""
         if probe.side == "result":
-            return bool(self._trial.outputs)
+            return bool(self.trial.outputs)
         if not self.arrays(probe):
             return False
         match = self.guess.of[probe.layers[0]]
@@ -69,15 +69,15 @@ class Measurement:
         if call := self._by_turn.get((probe.call.path, probe.call.method, probe.turn)):
             return call
         # A short run does not tell apart the layers of a list that the model stacks and scans.
-        calls = self._trial.calls[probe.call.index : probe.call.index + 1]
+        calls = self.trial.calls[probe.call.index : probe.call.index + 1]
         return next((call for call in calls if unnumbered(call.path) == unnumbered(probe.call.path)), None)
 
     @cached_property
     def _by_turn(self) -> dict[tuple[str, str, int], Call]:
-        return calls_by_turn(self._trial)
+        return calls_by_turn(self.trial)
 
     def _result_error(self, probe: Probe) -> float:
-        errors = [nearest(output, self._reference.outputs.values()) for output in self._trial.outputs.values()]
+        errors = [nearest(output, self._reference.outputs.values()) for output in self.trial.outputs.values()]
         return max((error for error in errors if error < UNRELATED), default=UNRELATED)
 
     def _input_error(self, probe: Probe) -> float:
@@ -86,7 +86,8 @@ class Measurement:
         for array in self.arrays(probe):
             alignment = closest(array, _inputs(match.sources))
             error = distance(alignment)
-            if error > EXACT:
+            is_unseen_stack = len(probe.layers) > 1 and not any(source.call for source in match.sources)
+            if error > EXACT and not is_unseen_stack:
                 options = [option for option in self._candidates.options(layer) if self._is_open(option, layer)]
                 pool = {id(other): other for option in options for other in _inputs(option.sources)}
                 best = closest(array, (other for other in pool.values() if other.size == array.size))
@@ -108,8 +109,13 @@ class Measurement:
         return bool(option.sources) and all(layer in held.targets for held in earlier)
 
     def _output_error(self, probe: Probe) -> float:
+        first, own_call = probe.layers[0], self._call(probe)
+        match = self.guess.of[first]
+        if match.reorders_outputs and first.rank > 1 and not first.is_loose and own_call and own_call.inputs:
+            # No twin has its outputs in this order. They are as right as its input, and what follows judges the order.
+            return nearest(next(iter(own_call.inputs.values())), _inputs(match.sources))
         sources = [source for layer in probe.layers for source in self.guess.of[layer].sources]
-        calls = list(dict.fromkeys(source.call for source in sources if source.call))
+        calls = list(dict.fromkeys(source.folded_norm or source.call for source in sources if source.call))
         for array in self.arrays(probe):
             errors = [nearest(array, list(call.outputs.values())[:1]) for call in calls]
             own = UNRELATED if probe.layers[0].is_loose or not errors else sum(errors) / len(errors)

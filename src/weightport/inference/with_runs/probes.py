@@ -32,7 +32,7 @@ def probes_of(trace: Trace, layers: Sequence[Layer]) -> list[Probe]:
     """In the order in which the run passes them."""
     users: dict[Call, list[Layer]] = {}
     for layer in layers:
-        if layer.call:
+        if layer.call and not layer.cell:  # One step of a cell has no twin in a layer that runs them all.
             users.setdefault(layer.call, []).append(layer)
     ends = {call.index: call.index for call in trace.calls}
     for call in reversed(trace.calls):

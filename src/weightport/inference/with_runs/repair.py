@@ -4,15 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice
 
 from weightport.inference.layers.layer import Layer
 from weightport.inference.matches.candidates import input_key
 from weightport.inference.matches.guess import Guess
 from weightport.inference.matches.match import Match
-from weightport.inference.matches.variations import other_layouts, other_orders
+from weightport.inference.matches.variations import other_gates, other_layouts, other_orders
 from weightport.inference.with_runs.measurement import EXACT, Measurement
-from weightport.inference.with_runs.moves import HeadSizes, Move, mirrored, reshuffled, shifted
+from weightport.inference.with_runs.moves import (
+    Move,
+    as_norm,
+    cells_reshuffled,
+    halves_swapped,
+    in_turn,
+    mirrored,
+    reshuffled,
+    shifted,
+)
 from weightport.inference.with_runs.trials import Trial, Trials
 
 LOOKAHEAD = 4
@@ -40,8 +49,8 @@ class Fault:
 
 
 class Repair:
-    def __init__(self, trials: Trials, sizes: HeadSizes, measurement: Measurement, fault: Fault) -> None:
-        self._trials, self._sizes, self._fault = trials, sizes, fault
+    def __init__(self, trials: Trials, measurement: Measurement, fault: Fault) -> None:
+        self._trials, self._sizes, self._fault = trials, trials.sizes, fault
         self._probe, self._passed = trials.probes[fault.index], trials.probes[: fault.index + 1]
         self._position = max((layer.position for probe in self._passed for layer in probe.layers), default=-1)
         self._window = range(max(fault.index - _LOOKBACK, 0), min(fault.index + LOOKAHEAD + 1, len(trials.probes)))
@@ -136,11 +145,22 @@ class Repair:
         return not is_plain or self._trials.guesser.candidates.is_ambiguous(match.sources[0])
 
     def _usual(self, suspects: Sequence[Layer]) -> Iterator[Iterable[Move]]:
+        yield self._raw_norms([layer for layer in suspects if layer.is_loose and layer.rank == 1])
         for layer in suspects:
             if match := self._guess.of.get(layer):
                 biases = mirrored(layer, suspects, self._guess)
                 layouts = () if self._is_good(layer, "output") else islice(other_layouts(match), _MOST_LAYOUTS)
                 yield ([other] for other in chain(other_orders(match), layouts, biases, self._rivals(layer, suspects)))
+
+    def _raw_norms(self, vectors: Sequence[Layer]) -> Iterator[Move]:
+        """For the likeliest norm that no layer of the target has taken."""
+        options = self._trials.guesser.ranked(vectors[0], self._guess)[:_MOST_RIVALS] if len(vectors) > 1 else ()
+        sources = (source.taken_from or source for option in options for source in option.sources)
+        norms = (
+            one for one in sources if one.rank == 1 and "bias" in one.detached and not self._guess.is_in_a_layer(one)
+        )
+        for norm in islice(norms, 1):
+            yield from as_norm(norm, vectors)
 
     def _rivals(self, layer: Layer, suspects: Sequence[Layer]) -> Iterator[Match]:
         """The likeliest other sources, leaving out those that innocent layers have and those with other inputs."""
@@ -169,12 +189,13 @@ class Repair:
         yield from (match for match in ranked if not match.sources and layer.is_loose)
 
     def _rare(self, suspects: Sequence[Layer]) -> Iterator[Move]:
-        """A move of each kind in turn."""
         matches = list(dict.fromkeys(self._guess.of[layer] for layer in suspects if layer in self._guess.of))
+        cells = [match for match in matches if match.special == "cell"]
         matches = sorted((match for match in matches if not match.special), key=lambda match: match.first.position)
         ambiguous = [match for match in matches if self._is_ambiguous(match)]
         is_own = self._probe.side == "output" and not self._probe.layers[0].is_loose
         kinds: list[Iterable[Move]] = [] if is_own else [self._sizes.rotated(ambiguous)]
+        kinds += [cells_reshuffled(cells), *(([other] for other in other_gates(cell)) for cell in cells)]
         if self._error(self._best) > _GROSS:
             may_be_fused = self._trials.guesser.candidates.may_be_fused
             fused = [match for match in ambiguous if match.is_fused or may_be_fused(match.sources[0])]
@@ -182,4 +203,5 @@ class Repair:
             variants = [*map(self._sizes.interleaved, fused), *map(shifted, unproved)]
             variants += [self._sizes.reflattened(match) for match in unproved if match.first in self._probe.layers]
             kinds += [*(([other] for other in others) for others in variants), reshuffled(matches)]
-        return (move for moves in zip_longest(*kinds) for move in moves if move)
+            kinds.append(halves_swapped(ambiguous))
+        return in_turn(kinds)

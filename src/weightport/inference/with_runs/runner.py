@@ -9,7 +9,8 @@ import numpy as np
 
 from weightport import frameworks
 from weightport.inference.layers.layer import Part
-from weightport.inference.matches.match import Link, Match
+from weightport.inference.matches.links import Link
+from weightport.inference.matches.match import Match
 from weightport.recipes import apply_ops
 from weightport.tensors.casts import cast
 from weightport.tensors.derived import zeros
@@ -36,20 +37,18 @@ class Runner:
     def own_values(self, weight: Weight) -> Tensor:
         return weight.select(self._own(weight.name))
 
-    def survey(self) -> Trace:
-        """A whole run as the model stands, which shows what is called when, and with which weights."""
-        return trace(self._template.tree, self._run, weights=False, products=True)
-
     def run(self, matches: Iterable[Match], limit: int | None, disturbed: Part | None = None) -> Trace:
-        """Run at least `limit` calls, with noise added to the tensor `spoiled`."""
+        """Run at least `limit` calls, with noise added to the tensor `disturbed`."""
+        started = (match for match in matches if not (limit and match.first.call) or match.first.call.index < limit)
+        return trace(self.load(started, disturbed), self._run, weights=False, products=True, limit=limit)
+
+    def load(self, matches: Iterable[Match], disturbed: Part | None = None) -> Any:
+        """The private copy with these matches' weights. Only what has changed is written."""
         changed: dict[str, Tensor] = {}
-        for match in matches:
-            if limit is None or match.first.call is None or match.first.call.index < limit:
-                for link in match.links:
-                    changed |= self._changes(link, disturbed if disturbed in (*link.sources, *link.targets) else None)
+        for link in (link for match in matches for link in match.links):
+            changed |= self._changes(link, disturbed if disturbed in (*link.sources, *link.targets) else None)
         self._fill(changed)
-        # Any limit spares the tracer from reading weights.
-        return trace(self._template.tree, self._run, weights=False, products=True, limit=limit or 1 << 62)
+        return self._template.tree
 
     def _changes(self, link: Link, disturbed: Part | None) -> dict[str, Tensor]:
         state = (link, disturbed)

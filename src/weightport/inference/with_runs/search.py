@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections import Counter
 
 from weightport.inference.with_runs.measurement import EXACT, Measurement
-from weightport.inference.with_runs.moves import HeadSizes
 from weightport.inference.with_runs.repair import LOOKAHEAD, Fault, Repair
 from weightport.inference.with_runs.trials import Trials
 
@@ -27,8 +26,8 @@ _MOST_FAILURES = 6
 
 
 class Search:
-    def __init__(self, trials: Trials, sizes: HeadSizes) -> None:
-        self._trials, self._sizes, self._probes = trials, sizes, trials.probes
+    def __init__(self, trials: Trials) -> None:
+        self._trials, self._probes = trials, trials.probes
         self._errors: list[float] = []
         self._examined: set[tuple[str, ...]] = set()
         self._hopeless: dict[tuple[str, ...], float] = {}
@@ -91,7 +90,7 @@ class Search:
         # A layer that was varied in vain gets a second chance only where the error leaps.
         chances = 2 if before > self._tolerance and not self._failures else 1
         cleared = frozenset(series for series, count in self._vain_attempts.items() if count >= chances)
-        repair = Repair(self._trials, self._sizes, measurement, Fault(index, self._noise, self._tolerance, cleared))
+        repair = Repair(self._trials, measurement, Fault(index, self._noise, self._tolerance, cleared))
         best = repair.best()
         repaired = best if self._is_progress(measurement, best, index) else measurement
         error = repaired.error(probe)

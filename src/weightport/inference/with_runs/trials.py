@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,13 +12,13 @@ from weightport.inference.matches.guess import Guess
 from weightport.inference.matches.match import Match
 from weightport.inference.with_runs.guesser import Guesser
 from weightport.inference.with_runs.measurement import EXACT, Measurement
+from weightport.inference.with_runs.moves import HeadSizes
 from weightport.inference.with_runs.probes import Probe
 from weightport.inference.with_runs.runner import Runner
 from weightport.tracing import Trace
 
 _COST_OF_ODDNESS = 0.5
 """Among many unusual wirings one is always a little better by luck, so each must earn this much."""
-_ROTARY = re.compile("rope|rotary", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -30,13 +29,14 @@ class Trial:
 
 
 class Trials:
-    def __init__(self, runner: Runner, guesser: Guesser, probes: Sequence[Probe], reference: Trace) -> None:
-        self.probes, self.guesser = probes, guesser
+    def __init__(
+        self, runner: Runner, guesser: Guesser, probes: Sequence[Probe], reference: Trace, sizes: HeadSizes
+    ) -> None:
+        self.probes, self.guesser, self.sizes = probes, guesser, sizes
         self.indices: dict[tuple[Layer, str], int] = {
             (layer, probe.side): index for index, probe in enumerate(probes) for layer in probe.layers
         }
         self._runner, self._reference = runner, reference
-        self._is_rotary = any(_ROTARY.search(call.type) for call in reference.calls)
         outputs = [array for probe in probes if probe.call for array in probe.call.outputs.values()]
         coarsest = max((spacing(array.dtype) for array in (*outputs, *reference.outputs.values())), default=0)
         self.floor = max(EXACT, 3 * coarsest)
@@ -64,4 +64,6 @@ class Trials:
         return Trial(measurement, errors + _COST_OF_ODDNESS * sum(oddities.values()))
 
     def _oddness(self, match: Match) -> float:
-        return match.oddness - 0.95 * (self._is_rotary and bool(match.wiring.pairs))
+        calls = [layer.call for layer in (*match.sources, *match.targets)]
+        breaks_convention = bool(match.layout) and all(call and call.kind and call.type != "product" for call in calls)
+        return match.oddness + breaks_convention - 0.95 * bool(self.sizes.rotary and match.wiring.pairs)

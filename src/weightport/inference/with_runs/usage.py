@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from weightport.comparison.arrays.numerics import relative_error, single
 from weightport.inference.layers import naming
-from weightport.inference.layers.layer import Layer, Part, group, numbered
+from weightport.inference.layers.layer import Layer, Part, numbered
 from weightport.inference.layers.side import described
 from weightport.tensors.tensor import Tensor
 from weightport.tracing.traces import Call, Trace, Weight
@@ -23,6 +23,7 @@ class Usage:
         self._calls: dict[Weight, list[Call]] = {}
         self._addresses: dict[str, dict[tuple[int | None, ...], str]] = {}
         self._busy: set[int | None] = set()
+        """The calls beneath which some call uses weights."""
         for call in reversed(trace.calls):
             if call.weights or call.index in self._busy:
                 self._busy.add(call.parent)
@@ -48,17 +49,17 @@ class Usage:
                 result.append(replace(part, weight=weight, shape=shape, address=numbers + (address or part.address)))
         return result
 
-    def source_layers(self, parts: Iterable[Part]) -> list[Layer]:
+    def source_layers(self, layers: Iterable[Layer]) -> list[Layer]:
         """A layer for each use, in the order of the calls, and then those never used."""
         placed = []
-        for layer in group(parts):
+        for layer in layers:
             placed += [self._placed(layer, call) for call in self._uses(layer)] or [self._unplaced(layer)]
         return _in_order(placed, unplaced=len(self.trace.calls))
 
-    def target_layers(self, parts: Iterable[Part]) -> list[Layer]:
+    def target_layers(self, layers: Iterable[Layer]) -> list[Layer]:
         """In the order of their first calls. Those that no module holds may be used at any time, so they come first."""
         placed = []
-        for layer in group(parts):
+        for layer in layers:
             calls = self._uses(layer)
             placed.append(self._placed(layer, calls[0]) if calls else replace(self._unplaced(layer), is_loose=True))
         return _in_order(placed, unplaced=-1)
@@ -69,6 +70,8 @@ class Usage:
     def _uses(self, layer: Layer) -> Sequence[Call]:
         weight = layer.main.weight
         calls = self._calls.get(weight) or self._calls.get(Weight(weight.name), [])
+        if layer.cell:
+            return calls[:1]  # It is called at every step.
         if "length" in layer.parts:  # A parametrization is a module inside the one that uses its result.
             return [call for call in self.trace.calls if call.path == layer.name] or calls
         multiplying = {call.parent for call in calls if call.type == "product"}
@@ -78,7 +81,7 @@ class Usage:
         parts = {role: replace(part) for role, part in layer.parts.items()}
         stands_alone = call.index not in self._busy and len(call.weights) <= len(parts)
         is_own = call.type == "product" or stands_alone or (call.path == layer.name and bool(call.kind))
-        layer = replace(layer, parts=parts, call=call, is_loose=not is_own)
+        layer = replace(layer, parts=parts, call=call, is_loose=bool(layer.cell) or not is_own)
         owner = self.trace.calls[call.parent] if call.type == "product" and call.parent is not None else call
         layer = described(layer, self.trace.framework, owner.type, call.kind if is_own else None)
         is_handwritten = call.type == "product" and call.kind == "linear"
@@ -103,5 +106,5 @@ def _axes_seen(weight: Tensor, product: Call) -> str | None:
     if reads_first and reads_last and weight.ndim == 2 and inputs.shape == outputs.shape:
         x, y = (single(array.reshape(-1, array.shape[-1])[-1]) for array in (inputs, outputs))
         matrix = single(weight.numpy())
-        return "io" if relative_error(x @ matrix, y) < relative_error(matrix @ x, y) else "oi"
+        return "io" if relative_error(x @ matrix, y) <= relative_error(matrix @ x, y) else "oi"
     return None if reads_first == reads_last else "io" if reads_first else "oi"

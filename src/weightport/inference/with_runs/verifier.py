@@ -10,15 +10,14 @@ from weightport.inference.matches.candidates import input_key
 from weightport.inference.matches.findings import MOST_ALTERNATIVES, Finding
 from weightport.inference.matches.guess import Guess
 from weightport.inference.matches.match import Match
-from weightport.inference.matches.variations import cuts, other_layouts, other_orders
+from weightport.inference.matches.variations import cut_open, other_layouts, other_orders
 from weightport.inference.with_runs.measurement import Measurement
 from weightport.inference.with_runs.probes import Probe
 from weightport.inference.with_runs.trials import Trials
 
 _NEARBY = 16
 """How many probes past a layer its effect is looked for before a whole run is made."""
-_BY_OUTPUT = "Verified: each layer's output equals its twin's."
-_BY_EFFECT = "Verified: what follows agrees with the reference, and no longer does if this is disturbed."
+_VERIFIED = "Verified against the reference's activations."
 
 
 class Verifier:
@@ -30,31 +29,34 @@ class Verifier:
         self._effects: dict[tuple[str, ...], bool] = {}
 
     def findings(self) -> list[Finding]:
-        evidence = {match: self._evidence(match) for match in self._guess.matches}
+        matches = self._guess.matches
+        proved = set(filter(self._is_proved, matches))
         if self._agrees:
             # The search may have left anything in a vector that has no effect. It takes what the rest now leave.
-            kept = [match for match, found in evidence.items() if found or match.first.rank > 1]
-            self._guess = self._trials.guesser.complete(kept)
-            evidence = {match: evidence.get(match) for match in self._guess.matches}
-        unproved = {match for match, found in evidence.items() if not found}
-        return [Finding(match, found) if found else self._doubted(match, unproved) for match, found in evidence.items()]
+            self._guess = self._trials.guesser.complete(m for m in matches if m in proved or m.first.rank > 1)
+            matches = self._guess.matches
+        unproved = set(matches) - proved
+        return [Finding(match, _VERIFIED) if match in proved else self._doubted(match, unproved) for match in matches]
 
-    def _evidence(self, match: Match) -> str | None:
+    def _is_proved(self, match: Match) -> bool:
+        """By its output if nothing could take its place, or else by an effect that vanishes when it is disturbed."""
         layer = match.first
-        is_plain = bool(layer.call and match.sources) and not layer.is_loose and not match.is_fused
+        is_plain = bool(layer.call and match.sources) and not (
+            layer.is_loose or match.is_fused or match.reorders_outputs
+        )
         has_twin = is_plain and self._is_good(self._probes[self._place(layer)])
         if has_twin and not self._candidates.is_ambiguous(match.sources[0]):
-            return _BY_OUTPUT
+            return True
         following = self._probes[self._place(layer) : self._place(layer) + _NEARBY] if layer.call else ()
         if not layer.main.is_float or not (self._agrees or any(map(self._is_good, following))):
-            return None
+            return False
         repeats = tuple(member.series for member in (layer, *match.sources))
         if repeats not in self._effects:
             self._effects[repeats] = self._matters(match)
         if self._effects[repeats]:
-            return _BY_EFFECT
+            return True
         # A head whose output the run throws away is right if it alone reads its input.
-        return _BY_OUTPUT if has_twin and not self._has_siblings(match) and not any(cuts(match)) else None
+        return has_twin and not self._has_siblings(match) and not any(cut_open(match))
 
     def _is_good(self, probe: Probe) -> bool:
         return self._measurement.error(probe) <= self._limit
@@ -69,8 +71,8 @@ class Verifier:
         if not all(self._shows(match, self._guess, piece.main) for piece in pieces):
             return False
         is_hidden = bool(match.sources) and not match.wiring.cut and self._candidates.may_be_fused(match.sources[0])
-        thirds = [cut for cut in cuts(match) if len(cut) == 3][-1:] if is_hidden else []
-        swaps = (match.rewired(cut=cut, order=order) for cut in thirds for order in ((1, 0, 2), (0, 2, 1)))
+        thirds = [cut for cut in cut_open(match) if len(cut.widths) == 3][:2][-1:] if is_hidden else []
+        swaps = (cut.rewired(order=order) for cut in thirds for order in ((1, 0, 2), (0, 2, 1)))
         others = [other for other in self._guess.matches if other is not match]
         return all(self._shows(match, self._trials.guesser.complete([*others, swap])) for swap in swaps if swap.fits)
 

@@ -5,27 +5,28 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain, islice
 
-from weightport.comparison.arrays.numerics import single
-from weightport.core.errors import FormatError
-from weightport.inference.layers.layer import Layer, words_of
+from weightport.inference.layers.layer import Cell, Layer, words_of
 from weightport.inference.layers.side import Side
 from weightport.inference.matches.arrangements import Arrangement
 from weightport.inference.matches.candidates import Candidates
 from weightport.inference.matches.findings import MOST_ALTERNATIVES, Finding
 from weightport.inference.matches.match import Match, input_width
 from weightport.inference.matches.variations import other_layouts, other_orders
+from weightport.inference.without_runs.gains import Gains
 from weightport.inference.without_runs.pairing import Choice
 
 _UPSAMPLING = {"transpose", "deconv", "up", "upsample", "upscale", "tr", "t", "decoder"}
+_UNDECIDED = "other tensors fit as well, and the names do not decide"
 _RECURRENT = re.compile(r"(^|[._])(ih|hh|lstm|gru|rnn|recurrent)", re.IGNORECASE)
 
 
 class Doubts:
     def __init__(self, choices: Sequence[Choice], sources: Sequence[Layer], source: Side, target: Side) -> None:
         self._choices, self._candidates = choices, Candidates(sources, ())
-        self._conventions, self._fresh = (source.convention, target.convention), target.tensors
+        self._conventions, self._gains = (source.convention, target.convention), Gains.of(source, target)
         self._lengths = {length for layer in sources if layer.rank < 2 for length in layer.shape}
         self._lengths |= {layer.shape[layer.output_axis] for layer in sources if layer.rank > 1}
         self._has_kernels = any(layer.depth > 2 for layer in sources)
@@ -41,14 +42,16 @@ class Doubts:
         return [self._finding(choice) for choice in self._choices]
 
     def _finding(self, choice: Choice) -> Finding:
-        match, first = self._styled(choice.match), choice.first or choice.match
+        first = choice.first or choice.match
         if first not in self._known:
             self._known[first] = list(self._doubts(self._styled(first), choice))
+        match = replace(self._styled(choice.match), shift=self._gains.shift(first))
         if not self._known[first]:
             return Finding(match, "Settled by shapes and names." if choice.rivals else "Settled: nothing else fits.")
         rivals = (rival for rival in choice.rivals if first.first in rival.targets and not self._outnames(first, rival))
         layouts = () if self._knows_layout(match) else other_layouts(match)
-        others = islice(chain(other_orders(match), map(self._styled, rivals), layouts), MOST_ALTERNATIVES)
+        shifts = [replace(match, shift=0 if match.shift else 1)] if self._gains.is_in_doubt(first) else []
+        others = islice(chain(shifts, other_orders(match), map(self._styled, rivals), layouts), MOST_ALTERNATIVES)
         return Finding(match, f"Guessed: {'; '.join(self._known[first])}.", True, list(others))
 
     def _doubts(self, match: Match, choice: Choice) -> Iterator[str]:
@@ -58,15 +61,18 @@ class Doubts:
         source, target = match.sources[0], match.first
         is_same = (source.series, source.shape) == (target.series, target.shape) and len(set(self._conventions)) == 1
         is_open = choice.has_more_rivals or not all(self._outnames(match, rival) for rival in choice.rivals)
+        if source.cell and target.cell:
+            yield from _doubts_of_cells(source.cell, target.cell, is_open=is_open and not is_same)
+            return
         has_pieces = match.is_fused or (not is_same and self._may_hide_pieces(source))
         doubts = {
-            "other tensors fit as well, and the names do not decide": is_open and not is_same,
+            _UNDECIDED: is_open and not is_same,
             "only a run shows the order of the pieces": has_pieces,
             "the shapes allow several layouts": not self._knows_layout(match),
             "only a run shows which part is meant": bool(match.wiring.window),
             "queries and keys may need their rotary pairs reordered": self._may_be_rotary(match),
             "its inputs may be flattened in another order": not is_same and self._may_read_an_image(source),
-            "the target's gain starts near 0, so it may be stored less 1": self._starts_at_zero(target),
+            "by the values, one side may store its gains less 1": self._gains.is_in_doubt(match),
             "its bias has no counterpart": not match.is_complete and not is_same and not target.is_loose,
         }
         yield from (doubt for doubt, applies in doubts.items() if applies)
@@ -86,7 +92,7 @@ class Doubts:
         return match.arranged_like(self._styles[match.class_key]) if match.class_key in self._styles else match
 
     def _knows_layout(self, match: Match) -> bool:
-        if len(match.layouts) <= 1:
+        if match.special or len(match.layouts) <= 1:
             return True
         source, target = match.sources[0], match.first
         if source.is_loose or target.is_loose or source.depth != target.depth:
@@ -105,15 +111,6 @@ class Doubts:
         is_named_so = len(source.words & {"query", "key", "value", "gate", "up"}) > 1
         return is_recurrent or is_named_so or (source.depth == 2 and self._candidates.may_be_fused(source))
 
-    def _starts_at_zero(self, target: Layer) -> bool:
-        if target.rank != 1 or target.is_loose or target.kind or not target.size:
-            return False
-        try:
-            gain = target.main.weight.select(self._fresh[target.main.weight.name]).numpy()
-        except FormatError:
-            return False  # An abstract model has no values.
-        return abs(float(single(gain).mean())) < 0.5
-
     def _may_be_rotary(self, match: Match) -> bool:
         named = words_of((*match.sources, *match.targets))
         has_table = ("vision" in match.sources[0].words) in self._towers_with_tables
@@ -123,6 +120,15 @@ class Doubts:
         return (
             self._has_kernels and source.depth == 2 and not source.is_loose and input_width(source) not in self._lengths
         )
+
+
+def _doubts_of_cells(source: Cell, target: Cell, *, is_open: bool) -> Iterator[str]:
+    doubts = {
+        _UNDECIDED: is_open,
+        "only a run shows the order of the gates": source.is_handwritten or target.is_handwritten,
+        "the target has no place for a bias": not source.roles <= target.roles,
+    }
+    return (doubt for doubt, applies in doubts.items() if applies)
 
 
 def _may_be_transposed(convolution: Layer) -> bool:

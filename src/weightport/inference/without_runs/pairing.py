@@ -194,8 +194,9 @@ def _last_resort(target: Layer, candidates: Candidates, guess: Guess) -> Choice:
     """A cropped source, a table that another layer has too, or nothing."""
 
     def is_possible(match: Match) -> bool:
-        may_share = target.rank > 1 and any(layer.is_table for layer in (*match.sources, target))
+        may_share = target.rank > 1 and not target.cell and any(layer.is_table for layer in (*match.sources, target))
         return may_share or all(map(guess.is_free, match.sources))
 
     options = sorted(filter(is_possible, candidates.options(target)), key=lambda m: implausibility(m) - 4 * likeness(m))
-    return Choice(options[0], options[1:])
+    rivals = [match for match in candidates.options(target) if match.sources] if target.cell else options
+    return Choice(options[0], [match for match in rivals if match != options[0]])

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
 from weightport.core.names import fold
-from weightport.inference.matches.arrangements import Op
+from weightport.inference.matches.links import Op
 from weightport.inference.writing import numbering
 from weightport.inference.writing.numbering import Row, Term
 from weightport.recipes.patterns import escape
@@ -161,6 +162,28 @@ class RuleFolder:
             when += [f"{name} <= {high}"] * any(key[place] > high for key in matched)
             matched = {key for key in matched if low <= key[place] <= high}
         return when if matched == wanted else None
+
+
+def dropped_subtrees(entries: Sequence[Entry], source_names: Iterable[str]) -> tuple[list[Rule], list[Entry]]:
+    """A rule for each module of several layers that is dropped whole, and the entries that remain."""
+    totals = Counter(prefix for name in source_names for prefix in _modules_of(name))
+    beneath: dict[tuple[str, str], list[Entry]] = {}
+    for entry in entries:
+        if entry.action == "drop" and "same_as" not in entry.keys:
+            for prefix in _modules_of(entry.sources[0].name):
+                beneath.setdefault((prefix, entry.comment), []).append(entry)
+    rules, covered = [], set[int]()
+    for (prefix, _), members in beneath.items():
+        if len(members) == totals[prefix] > 2 and id(members[0]) not in covered:
+            rules.append(Rule(members, [escape(prefix) + "{rest...}"], [], [], [], [{}]))
+            covered.update(map(id, members))
+    return rules, [entry for entry in entries if id(entry) not in covered]
+
+
+def _modules_of(name: str) -> list[str]:
+    """The prefixes of a name, the shortest first, up to its first number: numbered modules are folded instead."""
+    unnumbered = numbering.outline(name)[0]
+    return [unnumbered[: dot.end()] for dot in re.finditer(r"\.", unnumbered) if dot.end() < len(name)]
 
 
 class IrregularStackError(Exception):

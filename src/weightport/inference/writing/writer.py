@@ -12,9 +12,18 @@ from weightport.core.errors import RecipeError
 from weightport.inference.hints import Hints
 from weightport.inference.layers.side import Side
 from weightport.inference.matches.findings import Finding
-from weightport.inference.matches.match import Link, Match, zeros
+from weightport.inference.matches.links import Link, zeros
+from weightport.inference.matches.match import Match
 from weightport.inference.writing import numbering
-from weightport.inference.writing.folding import Action, Entry, IrregularStackError, Rule, RuleFolder, joined
+from weightport.inference.writing.folding import (
+    Action,
+    Entry,
+    IrregularStackError,
+    Rule,
+    RuleFolder,
+    dropped_subtrees,
+    joined,
+)
 from weightport.recipes import Recipe, as_recipe
 from weightport.recipes.patterns import escape
 from weightport.tracing.traces import Weight
@@ -101,7 +110,9 @@ class Writer:
             if name in taken or name in self.hints.sources:
                 continue
             drop = Entry("drop", (Weight(name),), comment="The target has no place for these.", keys={"optional": True})
-            if twin := self.source.ties.get(name):
+            if name in self.source.random_state:
+                yield replace(drop, comment="The state of a random generator.")
+            elif twin := self.source.ties.get(name):
                 yield replace(
                     drop, comment="A tied copy, which files often leave out.", keys={**drop.keys, "same_as": twin}
                 )
@@ -118,7 +129,11 @@ class Writer:
         names = {name: rename(name)[0] for name in self.source.tensors}
         entries = [_renamed(entry, names) for entry in entries]
         folder = RuleFolder(names.values())
-        rules = [_literal(entry) for entry in entries] if spelt_out else folder.fold(entries)
+        if spelt_out:
+            rules = [_literal(entry) for entry in entries]
+        else:
+            subtrees, entries = dropped_subtrees(entries, names.values())
+            rules = [*folder.fold(entries), *subtrees]
         return {"comment": comment, **head, "rules": [*self.hints.rules, *_commented(rules)]}
 
     def _strip(self) -> dict[str, Any]:
@@ -172,6 +187,7 @@ def _describe(finding: Finding) -> str:
         "Rotary pairs are in another order.": match.wiring.pairs and match.wiring.axis == match.sources[0].output_axis,
         "Its input is flattened in another order.": match.wiring.pairs
         and match.wiring.axis != match.sources[0].output_axis,
+        "A BatchNorm is folded in.": any(source.folded_norm for source in match.sources),
         "One side multiplies by 1 + weight.": match.shift,
     }
     return "\n".join([*(note for note, applies in notes.items() if applies), finding.evidence])

@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 
 import weightport as wp
@@ -136,3 +137,23 @@ def test_scalars_integers_and_empty_tensors():
     target = {"w": np.zeros(3, np.float32), "x": np.zeros(3, int), "y": np.ones((3, 0), np.float32), "z": np.float32(0)}
     source, target = ({name: np.asarray(value) for name, value in side.items()} for side in (source, target))
     assert wp.infer(source, target).plan(source).sources == {"w": ("d",), "x": ("c",), "y": ("b",), "z": ("a",)}
+
+
+@pytest.mark.parametrize(
+    ("stored", "fresh_gain", "added", "is_guess"),
+    [
+        ((-0.5, 0.5), "builtin", 1, True),
+        ((-0.5, 0.5), 1, 0, True),
+        ((-0.5, 0.5), 0, 0, True),
+        ((0.5, 9.0), "builtin", 0, True),
+        ((0.1, 1.2), 0, -1, True),
+        ((0.1, 1.2), "builtin", 0, False),
+        ((0.1, 1.2), 1, 0, False),
+    ],
+)
+def test_gains_that_may_be_stored_less_one_are_guesses(stored, fresh_gain, added, is_guess):
+    source = {"norm.weight": np.linspace(*stored, 16, dtype=np.float32)}
+    target = torch.nn.RMSNorm(16) if fresh_gain == "builtin" else {"weight": np.full(16, fresh_gain, np.float32)}
+    recipe = wp.infer(source, target)
+    assert bool(recipe.guessed) == is_guess
+    assert np.array_equal(recipe.plan(source).checkpoint["weight"], source["norm.weight"] + added)
