@@ -157,7 +157,7 @@ def run(recipe: str, job: Job, folder: Path, runs: int) -> None:
 
 
 def main() -> None:
-    parser = harness.arguments(__doc__, runs=2)
+    parser = harness.arguments(__doc__, runs=1)
     parser.add_argument("recipes", nargs="*", default=list(JOBS), help="built-in recipes (default: all)")
     options = parser.parse_args()
     disable_progress_bars()

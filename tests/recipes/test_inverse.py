@@ -131,7 +131,7 @@ def test_only_rules_that_dropped_something_are_named():
     ],
 )
 def test_copies_that_have_drifted_apart_are_not_merged(rule, trained):
-    with pytest.raises(wp.RecipeError, match=r"differ|no longer equal"):
+    with pytest.raises(wp.RecipeError, match="values differ"):
         rules(rule).inverse().plan(trained).checkpoint.arrays()
 
 

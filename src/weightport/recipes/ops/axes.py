@@ -1,17 +1,17 @@
 """Ops written in einops notation. The size of a named axis comes from the tensor, from `sizes` or from a param."""
 
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 
-import numpy as np
 from msgspec import field
 from msgspec.structs import replace
 
 from weightport.core.errors import RecipeError
+from weightport.core.limits import MAX_TENSORS
 from weightport.recipes.context import TENSOR_FACTS, Context
 from weightport.recipes.expressions import parse_expression
 from weightport.recipes.ops.base import BuiltinOp, Integer, Op
-from weightport.recipes.ops.checked import CheckedWhole, differing
+from weightport.recipes.ops.checked import agreed
 from weightport.recipes.ops.notation import Layout, UnknownSizeError, as_written, names_in, sides, solve
 from weightport.recipes.params import MissingParamError
 from weightport.tensors.tensor import Tensor
@@ -103,13 +103,8 @@ class _Unrepeat(Rearrange, frozen=True):
     def _move(self, tensor: Tensor, layout: Layout, context: Context) -> Tensor:
         copied = [name for name in names_in(layout.left) if name not in names_in(layout.right)]
         copies = replace(layout, right=[copied, *layout.right]).apply(tensor)
-        return CheckedWhole(partial(_one_copy, context.name), [copies], copies.shape[1:], tensor.type)
-
-
-def _one_copy(name: str, copies: np.ndarray) -> np.ndarray:
-    if differing(copies, copies[:1]):
-        raise RecipeError(
-            f"The repeated parts of {name!r} are no longer equal, so `repeat` cannot be undone. "
-            "State how to merge them with `inverse:` in the rule."
-        )
-    return copies[0]
+        if not 0 < len(copies) <= MAX_TENSORS:
+            raise ValueError(f"it must hold from 1 to {MAX_TENSORS:,} copies")
+        names = [f"{context.name}[{index}]" for index in range(len(copies))]
+        advice = "The repeated parts are no longer equal; state how to merge them with `inverse:` in the rule."
+        return agreed(list(copies), names, advice)

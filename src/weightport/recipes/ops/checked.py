@@ -29,12 +29,6 @@ class CheckedWhole(Computed):
         return True
 
 
-def differing(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether any bits differ; the arrays broadcast."""
-    bits = f"u{first.itemsize}" if first.itemsize <= 8 else f"V{first.itemsize}"
-    return bool(np.any(first.view(bits) != second.view(bits)))
-
-
 def agreed(tensors: Sequence[Tensor], names: Sequence[str], advice: str) -> Tensor:
     """The one value that all these tensors must hold."""
     first = tensors[0]
@@ -43,8 +37,9 @@ def agreed(tensors: Sequence[Tensor], names: Sequence[str], advice: str) -> Tens
         return RecipeError(f"{names[position]!r} should be a copy of {names[0]!r}, but their {how} differ. {advice}")
 
     def check(*blocks: np.ndarray) -> np.ndarray:
+        bits = f"u{first.type.itemsize}" if first.type.itemsize <= 8 else f"V{first.type.itemsize}"
         for position in range(1, len(blocks)):
-            if differing(blocks[0], blocks[position]):
+            if np.any(blocks[0].view(bits) != blocks[position].view(bits)):
                 raise refuse(position, "values")
         return blocks[0]
 
