@@ -74,7 +74,7 @@ def try_port(name: str, size: str, precision: str, right_only: bool) -> Trial:
 
 
 def try_twins(model_type: str) -> Trial:
-    from benchmarks.twins import Twins
+    from benchmarks.mlx_lm_ports import Twins
 
     twins = Twins.of(model_type)
     reference = wp.trace(twins.reference, twins.run_reference)
@@ -139,7 +139,7 @@ def main() -> None:
     if options.speed:
         measure_speed(options.size or "real", options.precision)
     elif options.twins:
-        from benchmarks.twins import GROUPS
+        from benchmarks.mlx_lm_ports import GROUPS
 
         measure_accuracy(_expanded(options.ports, GROUPS), try_twins)
     else:

@@ -46,7 +46,7 @@ _LATENT = {"num_key_value_heads": 4, "head_dim": 8}
 # What a model needs beside those, at times because mlx-lm's ignores a setting, such as the window or the kind of GELU.
 _OWN: dict[str, dict[str, Any]] = {
     "deepseek_v3": _LATENT,
-    "glm4_moe_lite": _LATENT,
+    "glm4_moe_lite": _LATENT | {"rms_norm_eps": 1e-6},
     "gemma2": {"sliding_window": 32},
     "cohere2": {"sliding_window_pattern": 2, "layer_types": ["sliding_attention", "full_attention"]},
     "exaone4": {"sliding_window_pattern": "LG", "layer_types": ["sliding_attention", "full_attention"]},
