@@ -18,7 +18,7 @@ def mismatch(
 ) -> RecipeError:
     """For the rules that took nothing and the tensors that no rule took."""
     names, where = Names(tensors), stage.document.origin
-    if len(idle) > _MAX_RULES_SHOWN and len(stray) + len(names.extras) == len(tensors):
+    if len(idle) > _MAX_RULES_SHOWN and 0 < len(stray) == len(tensors) - len(names.extras):
         return RecipeError(
             f"{where}: no rule matches anything in {origin}. Is this the right recipe and direction, or is a prefix "
             f"in the way (--subtree)? The first rule looks for {idle[0].rule.source.text!r}, and the source has:\n"
