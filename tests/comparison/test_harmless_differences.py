@@ -11,6 +11,17 @@ import weightport as wp
 from tests.comparison.models import Wrapped, compare, edited, noise, randomized, verdict
 
 
+class Inlined(nn.Module):
+    """Runs the head's code itself, so that no module's right result vouches for the steps in it."""
+
+    def __init__(self, head, tail):
+        super().__init__()
+        self.head, self.tail = head, tail
+
+    def forward(self, x):
+        return self.tail(self.head.code(self.head.inner, x) if isinstance(self.head, Wrapped) else self.head(x))
+
+
 class ScaledLinear(nn.Linear):
     def forward(self, x):
         return 3 * super().forward(x)
@@ -78,12 +89,12 @@ ROUTES = [scale_applied_later, cell_in_a_loop, weight_norm_folded, experts_chose
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_another_route_passes_and_leaves_the_blame_to_a_real_fault(route, dtype):
     tail = randomized(nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8)))
-    reference, port = (nn.Sequential(head, *copy.deepcopy(tail)) for head in route())
+    reference, port = (Inlined(head, copy.deepcopy(tail)) for head in route())
     right = compare(reference, port.to(dtype), noise(2, 6, 8))
     right.assert_ok()
     assert right.unused_weights == right.unmatched_weights == ()
-    port[2].weight.data = port[2].weight.T.clone()
-    assert verdict(compare(reference, port, noise(2, 6, 8))) == ("2", "transposed")
+    port.tail[1].weight.data = port.tail[1].weight.T.clone()
+    assert verdict(compare(reference, port, noise(2, 6, 8))) == ("tail.1", "transposed")
 
 
 class Formula(nn.Module):
