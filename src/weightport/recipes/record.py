@@ -13,8 +13,8 @@ from msgspec import Struct
 from weightport.core.errors import FormatError
 from weightport.recipes.spec import Value
 from weightport.tensors.checkpoint import Checkpoint
+from weightport.tensors.records import RECIPE_KEY
 
-RECORD_KEY = "weightport.recipe"
 KEPT = -1
 
 _VERSION = 1
@@ -143,10 +143,10 @@ class _Record(Struct):
 
 
 def read_steps(source: Checkpoint) -> list[Step]:
-    if RECORD_KEY not in source.metadata:
+    if RECIPE_KEY not in source.metadata:
         return []
     try:
-        record = msgspec.json.decode(source.metadata[RECORD_KEY], type=_Record)
+        record = msgspec.json.decode(source.metadata[RECIPE_KEY], type=_Record)
         if record.version > _VERSION:
             raise FormatError(f"{source.origin} was converted by a newer weightport. Upgrade to apply a recipe to it.")
         return msgspec.convert(record.steps, list[Step])
@@ -166,4 +166,4 @@ def encode_steps(steps: Sequence[Step]) -> str:
 
 
 def _damaged(origin: str) -> FormatError:
-    return FormatError(f"{origin} is damaged: its {RECORD_KEY} metadata is malformed.")
+    return FormatError(f"{origin} is damaged: its {RECIPE_KEY} metadata is malformed.")

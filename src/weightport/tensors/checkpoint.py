@@ -11,6 +11,7 @@ from weightport.core.limits import MAX_TENSORS, check_limit
 from weightport.core.names import closest
 from weightport.core.trees import TreePath
 from weightport.storage.locations import Location
+from weightport.tensors import records
 from weightport.tensors.extras import Extras
 from weightport.tensors.reader import Reader
 from weightport.tensors.reading import read_arrays
@@ -106,18 +107,20 @@ class Checkpoint(Mapping[str, Tensor]):
         prefix = prefix.removesuffix(".")
         if not prefix:
             return self
+        start = f"{prefix}."
 
         def below(named: Mapping[str, Any]) -> dict[str, Any]:
-            start = f"{prefix}."
             return {name[len(start) :]: value for name, value in named.items() if name.startswith(start)}
 
         tensors, extras = below(self.tensors), Extras(below(self.extras))
+        metadata = records.with_layers_renamed(self.metadata, lambda name: below({name: None}))
+        metadata = records.without_undo_notes(metadata)
         if not tensors and prefix in self.tensors:
-            return replace(self, tensors={"": self[prefix]}, extras=Extras(), paths=None)
+            return replace(self, tensors={"": self[prefix]}, metadata=metadata, extras=Extras(), paths=None)
         if not tensors and not extras:
             raise self._missing("tensors under", prefix)
-        paths = self.paths and {name: _after(path, len(prefix) + 1) for name, path in below(self.paths).items()}
-        return replace(self, tensors=tensors, extras=extras, paths=paths)
+        paths = self.paths and {name: _after(path, len(start)) for name, path in below(self.paths).items()}
+        return replace(self, tensors=tensors, metadata=metadata, extras=extras, paths=paths)
 
     def reader(self) -> Reader:
         """A way to take tensors one by one and learn which are left, for loaders written by hand."""

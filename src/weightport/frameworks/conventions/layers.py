@@ -12,8 +12,8 @@ from weightport.frameworks.kinds import kind
 from weightport.frameworks.slots import Template
 from weightport.frameworks.walking import modules
 from weightport.tensors.checkpoint import Checkpoint
+from weightport.tensors.records import LAYERS_KEY
 
-LAYERS_KEY = "weightport.convention.layers"
 UNKNOWN = Layer()
 CUSTOM = Layer("custom")
 RANDOM_STATE = Layer("random_state")

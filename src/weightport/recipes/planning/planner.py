@@ -18,12 +18,13 @@ from weightport.recipes.planning.applying import Application, Made
 from weightport.recipes.planning.directions import Forward, Recorded, Unrecorded
 from weightport.recipes.planning.paths import inherited_paths, paths_with_lists
 from weightport.recipes.planning.plan import Plan, ancestors, lineage
-from weightport.recipes.record import RECORD_KEY, Step, Undo, encode_steps, read_steps
+from weightport.recipes.record import Step, Undo, encode_steps, read_steps
 from weightport.recipes.stages import Stage
 from weightport.recipes.templates import Template
 from weightport.tensors.casts import Overflow
 from weightport.tensors.checkpoint import CONVENTION_KEY, Checkpoint
 from weightport.tensors.extras import Extras
+from weightport.tensors.records import RECIPE_KEY
 from weightport.tensors.report import Report
 from weightport.tensors.tensor import Tensor
 
@@ -133,9 +134,9 @@ class Planner:
         tensors = self._tensors
         if extras:
             tensors = {name: tensor for name, tensor in tensors.items() if type(tensor) is not Extra}
-        self._metadata.pop(RECORD_KEY, None)
+        self._metadata.pop(RECIPE_KEY, None)
         if self._steps:
-            self._metadata[RECORD_KEY] = encode_steps(self._steps)
+            self._metadata[RECIPE_KEY] = encode_steps(self._steps)
         paths = paths_with_lists(self._tensors) if lists else inherited_paths(self._tensors, self._source.paths)
         return replace(self._source, tensors=tensors, extras=extras, metadata=self._metadata, paths=paths)
 

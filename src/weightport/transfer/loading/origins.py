@@ -3,13 +3,13 @@
 from weightport.frameworks import Template
 from weightport.frameworks.conventions import CONVENTIONS
 from weightport.tensors.checkpoint import CONVENTION_KEY, Checkpoint
+from weightport.tensors.records import RECIPE_KEY
 
-_RECORD_KEY = "weightport.recipe"  # Importing it from `recipes` would load all of that package.
 _BY_FORMAT_NOTE = {"pt": "torch", "mlx": "mlx"}
 
 
 def has_been_converted(checkpoint: Checkpoint) -> bool:
-    return _RECORD_KEY in checkpoint.metadata
+    return RECIPE_KEY in checkpoint.metadata
 
 
 def stated_convention(checkpoint: Checkpoint) -> str | None:
