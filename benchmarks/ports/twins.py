@@ -43,7 +43,7 @@ TWINS: dict[str, dict[str, Any]] = {
         "topk_group": 1,
     },
     "gemma2": _GEMMA,
-    "gemma3_text": {**_GEMMA, "layer_types": ["sliding_attention"] * 2, "tie_word_embeddings": False},
+    "gemma3_text": {**_GEMMA, "sliding_window_pattern": 2, "tie_word_embeddings": False},
     "glm4": {"head_dim": 8},
     "gpt_bigcode": {
         "n_embd": 32,
@@ -97,6 +97,7 @@ class Twin:
 
         config = json.loads((self.folder / "config.json").read_text())
         rope = config.get("rope_parameters") or {}
+        rope = rope.get("full_attention", rope)
         # mlx_lm reads the keys that earlier versions of transformers wrote.
         older = {
             **dict.fromkeys(("rope_theta", "rotary_emb_base"), rope.get("rope_theta", 10_000)),

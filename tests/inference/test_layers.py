@@ -281,6 +281,11 @@ def test_batch_norms_become_a_scale_and_a_shift(normalized):
     torch.testing.assert_close(port[4].scale, reference[4].weight / (reference[4].running_var + 1e-5).sqrt())
 
 
+def test_without_runs_layers_that_may_need_a_norm_folded_in_are_guesses():
+    reference = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
+    assert wp.infer(reference, nn.Linear(3, 4)).rules[0].guessed
+
+
 def test_a_scale_and_a_shift_from_one_layer_change_places():
     def model(order):
         def forward(net, x):

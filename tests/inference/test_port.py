@@ -67,6 +67,7 @@ def test_half_precision():
         (Architecture(rotary=True), Style(("qkv",)), Style(("q", "vk"), neighbours=True, names=4)),
         (Architecture(kv_heads=1), Style(("q", "kv")), Style(("q", "vk"), names=5)),
         (Architecture(), Style(("qkv",), by_head=True), Style(("kvq",), names=6)),
+        (Architecture(rotary=True), Style(("q", "kv")), Style(("v", "q", "k"), neighbours=True, names=1)),
     ],
     ids=[
         "fused in unequal parts",
@@ -84,6 +85,7 @@ def test_half_precision():
         "one layer cut in two in another order",
         "few keys and values in another order",
         "fused on both sides, per head and in another order",
+        "keys and values dealt to unnamed layers, and rotary",
     ],
 )
 def test_ways_to_write_a_transformer(architecture, source, target):

@@ -47,7 +47,8 @@ class Guess:
 
         def stays(match: Match) -> bool:
             first = match.first
-            return first.position < starts.get(first.series, position + 1) and first.taken_from not in unmatched
+            end = min(starts.get(first.series, position + 1), position + 1)
+            return first.position < end and first.taken_from not in unmatched
 
         return [*(match for match in self.matches if stays(match) and taken.isdisjoint(match.parts)), *move]
 

@@ -75,7 +75,8 @@ class Match:
     @property
     def fits(self) -> bool:
         if self.special == "cell":
-            return len({layer.cell and layer.cell.signature for layer in (*self.sources, *self.targets)}) == 1
+            source, target = self.sources[0].cell, self.first.cell
+            return source is not None and target is not None and source.signature == target.signature
         return self.layout < len(self.layouts)
 
     @property

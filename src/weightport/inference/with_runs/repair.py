@@ -145,6 +145,7 @@ class Repair:
         return not is_plain or self._trials.guesser.candidates.is_ambiguous(match.sources[0])
 
     def _usual(self, suspects: Sequence[Layer]) -> Iterator[Iterable[Move]]:
+        """A batch of other sources, orders and layouts for each suspect."""
         yield self._raw_norms([layer for layer in suspects if layer.is_loose and layer.rank == 1])
         for layer in suspects:
             if match := self._guess.of.get(layer):
@@ -156,10 +157,8 @@ class Repair:
         """For the likeliest norm that no layer of the target has taken."""
         options = self._trials.guesser.ranked(vectors[0], self._guess)[:_MOST_RIVALS] if len(vectors) > 1 else ()
         sources = (source.taken_from or source for option in options for source in option.sources)
-        norms = (
-            one for one in sources if one.rank == 1 and "bias" in one.detached and not self._guess.is_in_a_layer(one)
-        )
-        for norm in islice(norms, 1):
+        norms = [source for source in sources if source.rank == 1 and "bias" in source.detached]
+        for norm in [norm for norm in norms if not self._guess.is_in_a_layer(norm)][:1]:
             yield from as_norm(norm, vectors)
 
     def _rivals(self, layer: Layer, suspects: Sequence[Layer]) -> Iterator[Match]:
@@ -178,17 +177,20 @@ class Repair:
             is_own = {*match.sources, *match.targets} == {*own.sources, *own.targets}
             if match.wiring.window:
                 return match.wiring.window != own.wiring.window or not is_own
-            reads_same = input_keys is None or all(
-                source.is_loose or input_key(source) in input_keys for source in match.sources
-            )
+            inputs = {input_key(source) for source in match.sources if not source.is_loose}
+            reads_same = input_keys is None or inputs <= input_keys
             return reads_same and not is_own and all(map(is_available, (*match.sources, *match.targets)))
 
         count = _MOST_RIVALS * (2 if layer.is_loose and layer.rank > 1 else 1)
         ranked = self._trials.guesser.ranked(layer, guess)
-        yield from islice((match for match in ranked if match.sources and is_possible(match)), count)
+        for match in islice((match for match in ranked if match.sources and is_possible(match)), count):
+            yield match
+            if len(match.targets) == 2 and match.sources == own.sources:
+                yield from other_orders(match)  # One piece may be in its right place already.
         yield from (match for match in ranked if not match.sources and layer.is_loose)
 
     def _rare(self, suspects: Sequence[Layer]) -> Iterator[Move]:
+        """The moves that change what is inside a tensor, or several matches at once."""
         matches = list(dict.fromkeys(self._guess.of[layer] for layer in suspects if layer in self._guess.of))
         cells = [match for match in matches if match.special == "cell"]
         matches = sorted((match for match in matches if not match.special), key=lambda match: match.first.position)

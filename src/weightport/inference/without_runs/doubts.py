@@ -34,7 +34,7 @@ class Doubts:
         is_rotary = any(layer.words & {"rope", "rotary", "freq", "freqs"} for layer in sources)
         # The image tower of a model may have a table of positions while its text tower rotates.
         self._towers_with_tables = {"vision" in table.words for table in tables if not is_rotary}
-        self._styles = _styles(choices)
+        self._styles, self._lost_norms = _styles(choices), _sizes_of_lost_norms(choices, sources)
         self._holders = {layer: c.match for c in choices for layer in (*c.match.sources, *c.match.targets)}
         self._known: dict[Match, list[str]] = {}
 
@@ -73,6 +73,7 @@ class Doubts:
             "queries and keys may need their rotary pairs reordered": self._may_be_rotary(match),
             "its inputs may be flattened in another order": not is_same and self._may_read_an_image(source),
             "by the values, one side may store its gains less 1": self._gains.is_in_doubt(match),
+            "a BatchNorm that the target lacks may have to be folded in": bool(self._lost_norms & set(source.shape)),
             "its bias has no counterpart": not match.is_complete and not is_same and not target.is_loose,
         }
         yield from (doubt for doubt, applies in doubts.items() if applies)
@@ -144,6 +145,13 @@ def _styles(choices: Sequence[Choice]) -> dict[tuple[str, ...], Arrangement]:
             if not is_table and not (match.is_fused and not match.sources[0].kind):
                 forced.setdefault(match.class_key, {})[match.arrangement.transposes] = match.arrangement
     return {class_key: next(iter(found.values())) for class_key, found in forced.items() if len(found) == 1}
+
+
+def _sizes_of_lost_norms(choices: Sequence[Choice], sources: Sequence[Layer]) -> set[int]:
+    """Of the source's BatchNorms, if the target takes the statistics of none."""
+    means = {layer.parts["mean"]: layer.size for layer in sources if "mean" in layer.parts}
+    is_kept = bool(means) and any(not choice.match.parts.isdisjoint(means) for choice in choices)
+    return set() if is_kept else set(means.values())
 
 
 def _shared_words(sources: Sequence[Layer], targets: Sequence[Layer]) -> Counter[str]:
