@@ -105,3 +105,16 @@ def test_reader_tells_absent_from_misshapen_and_keeps_what_it_refused():
     assert reader.remaining() == ["b.9", "b.10"]
     with pytest.raises(wp.LoadError, match="already taken"):
         reader.take("head.0.weight")
+
+
+def test_sets_as_keys_and_members_come_back(tmp_path):
+    groups = {frozenset({1}): {frozenset({2})}, (frozenset({3}), 4): 5}
+    wp.save({"w": A, "groups": groups}, tmp_path)
+    assert wp.open(tmp_path).extras["groups"] == groups
+
+
+def test_a_shape_may_be_given_in_numpy_s_integers(tmp_path):
+    wp.save({"w": A}, tmp_path)
+    tensor = wp.open(tmp_path)["w"]
+    wp.save([tensor.reshape(np.array([3, 2])), tensor.broadcast_to(np.array([2, 2, 3]))], tmp_path)
+    assert wp.diff(tmp_path, [A.reshape(3, 2), np.stack([A, A])]).ok

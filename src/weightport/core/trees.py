@@ -56,7 +56,7 @@ def flatten(tree: Any, children: Children = plain_children, where: str = "the tr
             check_limit(visited, MAX_TREE_NODES, "values", where)
             prefix = f"{name}." if path else ""
             for key, child in below:
-                visit(child, (*path, key), f"{prefix}{key}")
+                visit(child, (*path, key), f"{prefix}{key}")  # noqa: F821
         if visited > before:
             return
         if name in leaves:
@@ -65,7 +65,10 @@ def flatten(tree: Any, children: Children = plain_children, where: str = "the tr
             )
         leaves[name] = (path, node)
 
-    visit(tree, (), "")
+    try:
+        visit(tree, (), "")
+    finally:
+        del visit  # It refers to itself, and would keep every leaf alive until the next collection of cycles.
     return leaves
 
 

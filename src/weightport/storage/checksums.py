@@ -84,7 +84,6 @@ class Checksum:
         raise NotImplementedError
 
     def _mismatch(self) -> ChecksumError:
-        self._found = {}  # So that a second read fails too.
         return ChecksumError(
             f"{self.file.name}: checksum mismatch in {self.label!r}: the file was damaged after it was written. "
             "Get a fresh copy, or read it as it is with verify=False (--no-verify)."
@@ -110,22 +109,28 @@ class ChunkChecksum(Checksum):
 class Crc32Checksum(Checksum):
     """One CRC-32 for the whole range, as in a zip file. Trusting any part of it takes reading it all."""
 
-    __slots__ = ("_expected",)
+    __slots__ = ("_expected", "_is_sound")
     digest = staticmethod(crc32)
     join = staticmethod(join_crc32)
 
     def __init__(self, file: File, start: int, size: int, label: str, expected: int) -> None:
         super().__init__(file, start, size, label)
-        self._expected = expected
+        self._expected, self._is_sound = expected, False
 
     def remaining(self) -> list[Task]:
-        if not 0 < len(self._found) < chunk_count(self.size):
+        if self._is_sound or not self._found:
             return []
-        return [partial(self._read_chunk, i) for i in range(chunk_count(self.size)) if i not in self._found]
+        unread = [index for index in range(chunk_count(self.size)) if index not in self._found]
+        # With every chunk read, another thread is about to compare, or an earlier read has found a mismatch.
+        return [partial(self._read_chunk, index) for index in unread] if unread else [self._compare]
 
     def _record(self, index: int, digest: int) -> None:
+        self._found[index] = digest
+        if len(self._found) == chunk_count(self.size):
+            self._compare()
+
+    def _compare(self) -> None:
         found = self._found
-        found[index] = digest
-        count = chunk_count(self.size)
-        if len(found) == count and self.join([found[i] for i in range(count)], self.size) != self._expected:
+        if self.join([found[index] for index in range(len(found))], self.size) != self._expected:
             raise self._mismatch()
+        self._is_sound = True

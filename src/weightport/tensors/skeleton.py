@@ -34,7 +34,10 @@ def with_skeleton(checkpoint: Checkpoint) -> dict[str, str]:
     elif extras:
         record["extras"] = {name: encode(value, name) for name, value in extras.items()}
     if record:
-        metadata[TREE_KEY] = json.dumps({"version": _VERSION, **record}, separators=(",", ":"))
+        try:
+            metadata[TREE_KEY] = json.dumps({"version": _VERSION, **record}, separators=(",", ":"))
+        except ValueError as error:
+            raise FormatError(f"{checkpoint.origin} has an integer too long for JSON. Store it as bytes.") from error
     return metadata
 
 
@@ -97,10 +100,17 @@ def encode(value: Any, name: str = "") -> Any:
     )
 
 
+def _hashable(value: Any) -> Any:
+    """A set that is a key or a member of another can only have been a frozen one."""
+    if isinstance(value, tuple):
+        return tuple(map(_hashable, value))
+    return frozenset(value) if isinstance(value, set) else value
+
+
 _DECODERS: dict[str, Any] = {
-    "dict": lambda pairs: {decode(key): decode(child) for key, child in pairs},
+    "dict": lambda pairs: {_hashable(decode(key)): decode(child) for key, child in pairs},
     "tuple": lambda items: tuple(map(decode, items)),
-    "set": lambda items: set(map(decode, items)),
+    "set": lambda items: {_hashable(decode(item)) for item in items},
     "bytes": base64.b64decode,
     "float": float,
     "complex": complex,

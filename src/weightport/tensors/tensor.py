@@ -176,7 +176,7 @@ class Tensor:
     def broadcast_to(self, shape: Sequence[int]) -> "Tensor":
         from weightport.tensors.views import Broadcast
 
-        sizes = tuple(shape)
+        sizes = _as_tuple(shape, ())
         if np.broadcast_shapes(self.shape, sizes) != sizes:
             raise ValueError(f"Cannot broadcast {list(self.shape)} to {list(sizes)}.")
         base = self.reshape((1,) * (len(sizes) - self.ndim) + self.shape)
@@ -195,8 +195,8 @@ class Tensor:
 
 
 def _as_tuple(first: Sequence[int] | int, more: Shape) -> Shape:
-    """Integers given as one sequence or one by one, as NumPy takes them."""
-    return (int(first), *more) if isinstance(first, _INTEGERS) else tuple(first)
+    """Integers given as one sequence or one by one, as NumPy takes them. Encoders need them to be Python's own."""
+    return tuple(map(operator.index, (first, *more) if isinstance(first, _INTEGERS) else first))
 
 
 @lru_cache(maxsize=1024)
