@@ -1,15 +1,21 @@
+import contextlib
 import errno
 import itertools
 import os
 import subprocess
 import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
 
 import weightport as wp
+from weightport.core.collection import collector_paused
 from weightport.storage import system
+from weightport.storage.output import Output
+from weightport.storage.publish import Draft, locked
+from weightport.transfer import outputs
 
 
 def weights(value):
@@ -211,6 +217,13 @@ def test_without_the_calls_that_only_linux_has(tmp_path, portable):
         (weights(0), "a", {"progress": True}, "must be a function"),
         (weights(0), "a", {"max_shard_size": 0.5}, "not a size"),
         (weights(0), "a", {"config": {"heads": 2}}, "need a recipe"),
+        (weights(0), "a", {"overwrite": "no"}, "True or False"),
+        (weights(0), "a", {"accept_guesses": "no"}, "True or False"),
+        (weights(0), "a", {"progress": lambda total: total}, "must be a function"),
+        ({"w": np.ones((1,) * 33)}, "a", {}, "'w' has 33 axes"),
+        ({"w": np.ones(1), "seed": 1 << 20000}, "a", {}, "too long"),
+        (wp.Checkpoint({"w": np.ones(1)}), "a", {}, "'w' must be a Tensor"),
+        (wp.Checkpoint({}, metadata={"step": 1}), "a", {}, "text to text"),
         (weights(0), "a\0b", {}, "null character"),
         ({"w": np.ones(1), "run": {"hook": object()}}, "a", {}, r"'run\.hook' is a object"),
     ],
@@ -235,3 +248,105 @@ def test_transformers_and_mlx_load_our_output(tmp_path, shards):
     assert torch.equal(GPT2LMHeadModel.from_pretrained(tmp_path)(ids).logits, model(ids).logits)
     arrays = {name: a for path in tmp_path.glob("model*.safetensors") for name, a in mx.load(str(path)).items()}
     assert wp.diff(arrays, model).ok
+
+
+@pytest.mark.parametrize(("old", "new"), LAYOUTS)
+def test_a_private_output_stays_private_in_any_number_of_shards(tmp_path, old, new):
+    wp.save(weights(0), tmp_path, max_shard_size=old)
+    for path in tmp_path.glob("*.safetensors"):
+        path.chmod(0o600)
+    wp.save(weights(1), tmp_path, max_shard_size=new)
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("*.safetensors")} == {0o600}
+
+
+def test_replacing_a_file_where_modes_cannot_be_changed(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    wp.save(weights(0), tmp_path)
+    monkeypatch.setattr(os, "chmod", refuse)
+    wp.save(weights(1), tmp_path)
+    assert wp.diff(tmp_path, weights(1)).ok
+
+
+def test_shard_names_differ_from_the_old_ones_in_more_than_letter_case(tmp_path):
+    """macOS and Windows would take them for the same files."""
+    wp.save(weights(0), tmp_path / "Model.safetensors", max_shard_size=400)
+    wp.save(weights(1), tmp_path / "model.safetensors", max_shard_size=400)
+    assert len({path.name.lower() for path in tmp_path.glob("*.safetensors")}) == 6
+
+
+def test_what_another_program_wrote_after_a_kill_is_not_taken_for_litter(tmp_path, monkeypatch):
+    wp.save(weights(0), out := tmp_path / "out", max_shard_size=400)
+    wp.save(weights(20), theirs := tmp_path / "theirs", max_shard_size=400)
+    with monkeypatch.context() as patch:  # As if killed once the new output is visible.
+        patch.setattr(Draft, "settle", lambda _: None)
+        patch.setattr(Draft, "clear", lambda *_, **__: None)
+        wp.save(weights(10), out, max_shard_size=400)
+    for path in theirs.iterdir():
+        os.utime(path.replace(out / path.name), (0, 0))  # The clock of files may not have ticked since ours.
+    with pytest.raises(wp.StorageError, match="exists"):
+        wp.convert(weights(30), out)
+    assert wp.diff(out, weights(20)).ok
+
+
+def test_an_old_index_is_durably_gone_before_its_shards_go(tmp_path, monkeypatch):
+    """It would win over the new single file, if a power cut brought it back."""
+    wp.save(weights(0), tmp_path, max_shard_size=400)
+    seen = []
+    monkeypatch.setattr(system, "sync_folder", lambda _: seen.append(len(list(tmp_path.glob("model*")))))
+    wp.save(weights(10), tmp_path)
+    assert 4 in seen[seen.index(5) :]
+
+
+def test_a_child_forked_during_a_save_does_not_keep_the_lock(tmp_path):
+    import fcntl
+
+    with locked(tmp_path / "lock"):
+        waiter = (tmp_path / "lock").open()
+        (holder,) = {fd for fd in range(3, 1024) if _is_at(fd, tmp_path / "lock")} - {waiter.fileno()}
+        inherited = os.dup(holder)  # What a fork does.
+    with waiter, open(inherited):
+        fcntl.flock(waiter, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _is_at(fd, path):
+    with contextlib.suppress(OSError):
+        return os.path.samestat(os.fstat(fd), path.stat())
+
+
+def test_a_thread_that_outlives_its_output_writes_into_no_other_file(tmp_path):
+    """A second Ctrl-C ends the wait for the workers, and the next file gets the same descriptor."""
+    with Output(tmp_path / "part", 4) as output:
+        pass
+    with (tmp_path / "notes").open("wb"), pytest.raises(OSError, match="Bad file"):
+        output.write(0, memoryview(b"late"))
+    assert not (tmp_path / "notes").read_bytes()
+
+
+def test_a_saved_array_is_let_go_without_the_cycle_collector(tmp_path):
+    array = np.ones(3)
+    reference = weakref.ref(array)
+    with collector_paused():
+        wp.save({"w": array, "step": 1}, tmp_path)
+        del array
+        assert reference() is None
+
+
+def test_metadata_may_be_any_kind_of_text(tmp_path):
+    wp.save(weights(0), tmp_path, metadata={np.str_("label"): np.str_("cat")})
+    assert wp.open(tmp_path).metadata["label"] == "cat"
+
+
+def test_more_tensors_than_could_be_read_again_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(outputs, "MAX_TENSORS", 2)
+    with pytest.raises(wp.FormatError, match="3 tensors"):
+        wp.save(weights(0), tmp_path)
+
+
+def test_a_folder_that_would_still_open_as_its_old_weights_is_refused(tmp_path):
+    wp.save(weights(0), named := tmp_path / "diffusion_pytorch_model.safetensors", max_shard_size=400)
+    with pytest.raises(wp.StorageError, match=r"would still open as diffusion_pytorch_model\.safetensors\.index"):
+        wp.save(weights(10), tmp_path)
+    wp.save(weights(10), named)
+    assert wp.diff(tmp_path, weights(10)).ok

@@ -82,7 +82,10 @@ class Output:
                     raise self._sync_failure
                 system.sync_file(self._fd)
         finally:
-            os.close(self._fd)
+            # After a second Ctrl-C, threads may still write, and the descriptor's number may soon be another file's.
+            with self._turn:
+                fd, self._fd = self._fd, -1
+            os.close(fd)
 
 
 def _neighbours(pieces: Iterable[tuple[int, bytes]]) -> list[list[tuple[int, bytes]]]:

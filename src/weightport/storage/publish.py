@@ -5,8 +5,11 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterator, Sequence
+import stat
+import sys
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 from weightport.core.errors import StorageError
 from weightport.storage import system
@@ -15,7 +18,7 @@ from weightport.storage.files import explained
 from weightport.storage.output import write_small_file
 
 DRAFT_SUFFIX = ".weightport-tmp"
-_JOURNAL, _KEY, _PART = ".journal", ".key-", ".part-"
+_JOURNAL, _KEY, _PART = ".moves", ".key-", ".part-"
 
 
 class Draft:
@@ -65,35 +68,45 @@ class Draft:
 
         The last name makes the new output visible; those before it must not be in use yet.
         """
-        if len(names) > 1 or obsolete:
+        *parts, last = names
+        home = self.folder.parent
+        if parts or obsolete:
             # Lets the next run undo or finish this if we die halfway.
-            write_small_file(self.folder / _JOURNAL, json.dumps([names, obsolete]).encode())
+            journal = [last, _stamps(self.folder, parts), _stamps(home, obsolete)]
+            write_small_file(self.folder / _JOURNAL, json.dumps(journal).encode())
             system.sync_folder(self.folder)
-        for name in names[:-1]:
-            self._move(name)
-        if len(names) > 1:
-            system.sync_folder(self.folder.parent)
-        self._move(names[-1])
-        system.sync_folder(self.folder.parent)
+        for name in parts:
+            self._move(name, obsolete)
+        if parts:
+            system.sync_folder(home)
+        self._move(last, obsolete)
+        system.sync_folder(home)
         self.settle()
 
-    def _move(self, name: str) -> None:
+    def _move(self, name: str, obsolete: Sequence[str]) -> None:
         source, target = self.folder / name, self.folder.parent / name
+        replaced = (self.folder.parent / old for old in (name, *reversed(obsolete)))
         if source.is_dir():
             system.sync_folder(source)
-        elif target.is_file():
-            shutil.copymode(target, source)  # A private file stays private.
+        elif old := next(filter(Path.is_file, replaced), None):
+            _copy_mode(old, source)
         os.replace(source, target)
 
     def settle(self) -> None:
         """Remove what publishing left: the old output if the new one became visible, else the new one's parts."""
         journal = self.folder / _JOURNAL
         try:
-            names, obsolete = json.loads(journal.read_bytes())
+            last, parts, obsolete = json.loads(journal.read_bytes())
         except (FileNotFoundError, ValueError):  # A torn journal means that nothing had moved yet.
             return
-        for name in names[:-1] if (self.folder / names[-1]).exists() else obsolete:
-            (self.folder.parent / Path(name).name).unlink(missing_ok=True)
+        home = self.folder.parent
+        left = parts if (self.folder / last).exists() else obsolete
+        # Since a run died, another program may have written files of the same names.
+        ours = [name for name, stamp in _stamps(home, left).items() if stamp == left[name]]
+        for position, name in enumerate(ours):
+            (home / Path(name).name).unlink(missing_ok=True)
+            if position == 0:  # An old index comes first. Brought back by a power cut, it would hide the new output.
+                system.sync_folder(home)
         journal.unlink()
 
     def clear(self, keep_finished: bool = False) -> None:
@@ -108,6 +121,22 @@ class Draft:
             shutil.rmtree(self.folder)
 
 
+def _stamps(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    """For each file that exists, what tells it from a later one of its name."""
+    stamps = {}
+    for name in names:
+        with contextlib.suppress(FileNotFoundError):
+            status = (folder / name).lstat()
+            stamps[name] = f"{status.st_size} {status.st_mtime_ns}"
+    return stamps
+
+
+def _copy_mode(old: Path, new: Path) -> None:
+    """A private output stays private. Some mounts give all files one mode, and refuse even to set that."""
+    if (mode := old.stat().st_mode) != new.stat().st_mode:
+        new.chmod(stat.S_IMODE(mode))
+
+
 @contextlib.contextmanager
 def drafting(target: Path, key: str | None = None) -> Iterator[Draft]:
     """A draft for `target`. Writers of one target take turns, and each clears what a dead one left.
@@ -120,7 +149,7 @@ def drafting(target: Path, key: str | None = None) -> Iterator[Draft]:
         make_folders(target.parent)
         hidden = _hidden_name(target.name)
         draft = Draft(target.absolute().with_name(f"{hidden}{DRAFT_SUFFIX}"), key)
-        with locked(target.with_name(f"{hidden}.lock{DRAFT_SUFFIX}")):
+        with locked(draft.folder.with_name(f"{hidden}.lock{DRAFT_SUFFIX}")):
             draft.clear(keep_finished=True)
             draft.folder.mkdir(exist_ok=True)
             if key is not None:
@@ -167,17 +196,21 @@ def make_folders(folder: Path) -> None:
 def locked(path: Path) -> Iterator[None]:
     """Hold a lock between processes, through a file that exists only meanwhile."""
     while True:
-        with open(path, "ab") as file:
+        with open(path, "ab") as file, contextlib.ExitStack() as release:
             system.lock(file.fileno())
+            release.callback(system.unlock, file.fileno())
             # The last holder deleted its file, and a lock on that one excludes nobody.
-            if not _is_at(file.fileno(), path):
-                continue
-            try:
+            if _is_at(file.fileno(), path):
+                release.callback(_delete_lock_file, path, file)
                 yield
-            finally:
-                with contextlib.suppress(PermissionError):  # Windows deletes no open file.
-                    path.unlink(missing_ok=True)
-            return
+                return
+
+
+def _delete_lock_file(path: Path, file: BinaryIO) -> None:
+    if sys.platform == "win32":
+        file.close()  # Windows deletes no open file, so this one also stays for as long as another writer waits on it.
+    with contextlib.suppress(PermissionError):
+        path.unlink(missing_ok=True)
 
 
 def _is_at(fd: int, path: Path) -> bool:

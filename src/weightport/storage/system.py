@@ -108,3 +108,12 @@ def lock(fd: int) -> None:
             # Some cluster file systems are mounted without locks, and users must still be able to save there.
             if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
                 raise
+
+
+def unlock(fd: int) -> None:
+    """Closing is not enough where a child, such as a data loader, was forked meanwhile and shares the descriptor."""
+    if sys.platform != "win32":
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.flock(fd, fcntl.LOCK_UN)

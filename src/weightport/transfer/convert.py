@@ -49,7 +49,11 @@ def convert(
     if scheduler is not None:
         options = {"stream": True, **options}  # Workers fetch their own ranges of a hub file.
     require_type(progress, Callable | None, "`progress`", "a function")
-    _check_metadata({} if metadata is None else metadata)
+    for name, flag in {"overwrite": overwrite, "accept_guesses": accept_guesses}.items():
+        require_type(flag, int, f"`{name}`", "True or False")
+    added = _plain_text({} if metadata is None else metadata)
+    if TREE_KEY in added:
+        raise FormatError(f"The metadata key {TREE_KEY!r} is where weightport stores the tree. Choose another.")
     with borrow(source, **options) as opened:
         conversion = prepare(
             opened,
@@ -63,18 +67,19 @@ def convert(
         )
         if conversion.plan is not None and not accept_guesses:
             conversion.plan.require_accepted()
-        output = replace(conversion.checkpoint, metadata={**conversion.checkpoint.metadata, **(metadata or {})})
+        output = replace(conversion.checkpoint, metadata=_plain_text(conversion.checkpoint.metadata) | added)
         advance = progress(conversion.report.nbytes) if progress else None
+        require_type(advance, Callable | None, "What `progress` returns", "a function")
         outputs.write(
             output, target, overwrite, advance, scheduler=scheduler, resume=isinstance(source, str | os.PathLike)
         )
     return conversion.report
 
 
-def _check_metadata(metadata: Mapping[str, str]) -> None:
+def _plain_text(metadata: Mapping[str, str]) -> dict[str, str]:
     if not isinstance(metadata, Mapping) or not all(
         isinstance(text, str) for pair in metadata.items() for text in pair
     ):
         raise FormatError("metadata must map text to text. Write other values with str() or json.dumps().")
-    if TREE_KEY in metadata:
-        raise FormatError(f"The metadata key {TREE_KEY!r} is where weightport stores the tree. Choose another.")
+    # Encoders refuse subclasses such as NumPy's, and `str()` would give an enum's name.
+    return {str.__str__(key): str.__str__(value) for key, value in metadata.items()}

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 from weightport import formats
 from weightport.core.arguments import require_type
-from weightport.core.errors import FormatError
+from weightport.core.errors import FormatError, StorageError
 from weightport.core.sizes import parse_size
+from weightport.sources.shards import INDEX_SUFFIX
 from weightport.storage.addresses import Address, StoreOptions, locate
 from weightport.storage.locations import Location
 
 _FOLDER_SHARD_BYTES = 5 * 10**9
+_RIVALS = ("diffusion_pytorch_model.safetensors", "pytorch_model.safetensors")  # Their indexes win over our name.
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,19 @@ def resolve(
                 f"{location}: {format} is written as a single file; only safetensors has folders and shards."
             )
     elif is_folder or not os.path.splitext(location.name)[1]:
+        if is_folder:
+            _require_no_rival(location)
         return Destination(location.child("model.safetensors"), format, shard_bytes or _FOLDER_SHARD_BYTES)
     return Destination(location, format, shard_bytes)
+
+
+def _require_no_rival(folder: Location) -> None:
+    for name in _RIVALS:
+        if folder.child(name + INDEX_SUFFIX).is_file():
+            raise StorageError(
+                f"With model.safetensors in it, {folder} would still open as {name}{INDEX_SUFFIX}. "
+                f"To replace those weights, write to {folder.child(name)}; otherwise choose another folder."
+            )
 
 
 def _format(asked: str | None, location: Location, is_folder: bool) -> str:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from weightport import formats
 from weightport.core.errors import FormatError, StorageError
+from weightport.core.limits import MAX_RANK, MAX_TENSORS
 from weightport.engine.layout import Layout
 from weightport.engine.writing import Progress, write_file
 from weightport.sources.shards import INDEX_SUFFIX, weight_map
@@ -43,6 +44,7 @@ def write(
     With `resume`, a sharded write keeps the finished shards of an interrupted one that had the same content.
     """
     target, progress = destination.file, progress or (lambda _: None)
+    _require_readable(checkpoint)
     parts = split(checkpoint, destination.shard_bytes)
     layouts = [_layout(part, destination.format) for part in parts]
     key = fingerprint(checkpoint, destination.shard_bytes) if resume and len(parts) > 1 else None
@@ -75,6 +77,15 @@ def write(
             with draft.receive(names[-1]) as path:
                 write_small_file(path, _index(dict(zip(names, parts, strict=False))))
         draft.publish(names, obsolete)
+
+
+def _require_readable(checkpoint: Checkpoint) -> None:
+    """Refuse what could be written, but not opened again."""
+    if len(checkpoint) > MAX_TENSORS:
+        raise FormatError(f"{len(checkpoint):,} tensors is past the limit of {MAX_TENSORS:,}. Save them in parts.")
+    for name, tensor in checkpoint.items():
+        if len(tensor.shape) > MAX_RANK:
+            raise FormatError(f"{name!r} has {tensor.ndim} axes, which is past the limit of {MAX_RANK}. Reshape it.")
 
 
 def _staging(destination: Destination, key: str | None) -> AbstractContextManager["Draft | Upload"]:
@@ -142,13 +153,14 @@ def _is_shard_name(name: str, target: str) -> bool:
 def _shard_names(name: str, total: int, taken: set[str]) -> list[str]:
     """The usual shard names, marked with a generation if any is taken: the old index must stay true until the swap."""
     stem, suffix = os.path.splitext(name)
+    taken = set(map(str.casefold, taken))  # To macOS and Windows, letter case makes no other file.
 
     def generations() -> Iterator[list[str]]:
         for generation in count(1):
             mark = f"-v{generation}" if generation > 1 else ""
             yield [f"{stem}{mark}-{number:05}-of-{total:05}{suffix}" for number in range(1, total + 1)]
 
-    return next(names for names in generations() if taken.isdisjoint(names))
+    return next(names for names in generations() if taken.isdisjoint(map(str.casefold, names)))
 
 
 def _index(shards: dict[str, Checkpoint]) -> bytes:
