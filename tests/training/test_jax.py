@@ -138,6 +138,30 @@ def test_a_compiled_keras_models_optimizer_is_built_for_restoring(manager):
     assert wp.diff(manager.restore(like=make()).state, saved).ok
 
 
+@pytest.mark.parametrize("subtree", ["", "model"])
+def test_a_compiled_keras_model_brings_its_optimizer(manager, subtree):
+    keras = pytest.importorskip("keras")
+
+    def make(optimizer=None):
+        model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3)])
+        if optimizer:
+            model.compile(optimizer, "mse")
+        return model
+
+    def restored(model, step):
+        return manager.restore(step, like=model, subtree=subtree).state
+
+    (saved := make("adam")).optimizer.apply(*[saved.trainable_variables] * 2)
+    for step, model in enumerate([make(), make("adam"), saved]):
+        manager.save(step, {subtree: model} if subtree else model)
+    assert wp.diff(restored(make("adam"), 2).optimizer, saved.optimizer).ok
+    assert not any(restored(make("adam"), step).optimizer.built for step in (0, 1))
+    assert wp.diff(restored(make(), 2), saved).ok
+    assert wp.diff(wp.load(manager.folder, into=make(), subtree=subtree)[0], saved).ok
+    with pytest.raises(wp.LoadError, match=r"optimizer\.vars"):
+        restored(make("sgd"), 2)
+
+
 def test_what_grows_comes_back_in_its_own_library(manager):
     hk = pytest.importorskip("haiku")
     (keys := hk.PRNGSequence(jax.random.key(1))).reserve(3)

@@ -129,11 +129,11 @@ class Template:
 
     def unstored(self) -> dict[str, bool]:
         """The abstract arrays that the framework does not save, and for each whether filling computes it."""
-        found: dict[str, bool] = {}
-        for node, arrays in self._unstored.items():
-            path = [step.key for step in node.lineage() if step.parent][::-1]
-            found |= {name_of((*path, name)): is_computed for name, is_computed in arrays.items()}
-        return found
+        return {
+            name_of((*node.path, name)): is_computed
+            for node, arrays in self._unstored.items()
+            for name, is_computed in arrays.items()
+        }
 
     @cached_property
     def _unstored(self) -> dict[Node, dict[str, bool]]:

@@ -30,6 +30,10 @@ class Node:
         assert isinstance(self.adapter, Container)
         return self.adapter
 
+    @property
+    def path(self) -> TreePath:
+        return tuple(node.key for node in self.lineage() if node.parent)[::-1]
+
     def lineage(self) -> Iterator["Node"]:
         """This node and those around it, outwards."""
         node: Node | None = self

@@ -10,8 +10,10 @@ from typing import Any
 
 from weightport import frameworks
 from weightport.core.errors import LoadError
+from weightport.core.trees import TreePath, name_of
 from weightport.frameworks import Template
 from weightport.frameworks.walking import is_in_mutable_module
+from weightport.training.keras_optimizers import held_optimizers
 from weightport.training.saved import Saved, with_placeholders
 
 
@@ -105,6 +107,23 @@ class _MlxOptimizer(Accessor):
         return with_placeholders(saved.lazy_tree(name), lambda _: "mlx")
 
 
+@dataclass(frozen=True)
+class _HeldKerasOptimizer(Accessor):
+    model: Any
+    knows_library = True
+
+    def get(self, value: Any, state: Template) -> Any:
+        return {"vars": list(value.variables)}
+
+    def restoration(self, value: Any, name: str, state: Template, saved: Saved) -> Restoration:
+        if value is None:  # The model is not to be trained.
+            return Restoration(saved.lazy_tree(name), lambda _: None)
+        has_trained = saved.has(f"{name}.vars.{len(value.variables)}")
+        if has_trained and not value.built and value is self.model.optimizer:
+            value.build(self.model.trainable_variables)
+        return Restoration(self.get(value, state), lambda _: None)  # Variables are filled in place.
+
+
 def _mlx_seed(random_state: Any) -> int:
     """The state is a key, whose words are the two halves of the seed that gives it."""
     high, low = random_state[0].tolist()
@@ -142,10 +161,11 @@ _CLASSES: dict[tuple[str, str], Accessor] = {
 _MODULES = {"random": _PYTHON_RANDOM, "numpy.random": _NUMPY_RANDOM}
 
 
-def accessors(state: Template) -> dict[str, tuple[Any, Accessor]]:
-    """The objects among a state's leaves, each with its accessor."""
-    return {
-        name: (value, accessor)
+def accessors(state: Template) -> dict[str, tuple[TreePath, Any, Accessor]]:
+    """The objects in a state, each with its path and its accessor."""
+    held = held_optimizers(state).items()
+    return {name_of(path): (path, value, _HeldKerasOptimizer(model)) for path, (value, model) in held} | {
+        name: (state.leaves[name][0], value, accessor)
         for name, value in (state.values | state.settings).items()
         if not isinstance(value, int | float | str | None)
         and not is_in_mutable_module(state.leaves[name][1])

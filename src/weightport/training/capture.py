@@ -41,8 +41,10 @@ def capture(state: Any) -> Captured:
     library = max(counts := Counter(loose.values()), key=counts.__getitem__, default="numpy")
     kinds = {name: kind for name, kind in loose.items() if kind != library} | key_kinds(template)
     leaves = _leaves(template)
-    for name, (value, accessor) in accessors(template).items():
-        inside, path = Template(accessor.get(value, template)), template.leaves[name][0]
+    for name, (path, value, accessor) in accessors(template).items():
+        if value is None:
+            continue
+        inside = Template(accessor.get(value, template))
         leaves.pop(name, None)
         leaves |= {joined(name, below): ((*path, *rest), leaf) for below, (rest, leaf) in _leaves(inside).items()}
         if not accessor.knows_library:

@@ -63,7 +63,7 @@ class _Matcher:
     def restorations(self, template: Template) -> dict[str, Restoration]:
         """Of the objects that were saved. The others are reported as missing, like any other leaf."""
         saved, found = self._saved, {}
-        for name, (value, accessor) in accessors(template).items():
+        for name, (_, value, accessor) in accessors(template).items():
             kind = accessor.kind(value)
             if kind is not None and saved.kinds.get(name, kind) != kind:
                 self._fault(f"saved from {saved.kinds[name]}, but the template has {kind}", name)

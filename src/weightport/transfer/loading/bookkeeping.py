@@ -8,8 +8,8 @@ _COUNTER = "num_batches_tracked"
 
 
 def without_keras_optimizer(supply: Supply, template: Template) -> Supply:
-    """Keras writes a compiled model's optimizer into every file of its weights."""
-    names = [name for name in supply.tensors if name.startswith("optimizer.") and ".vars." in name]
+    """Keras writes a compiled model's optimizer into every file of its weights, and so does a trainer's step."""
+    names = [name for name in supply.tensors if ".vars." in name and "optimizer." in name]
     return supply.without([name for name in names if name not in template.slots])
 
 
