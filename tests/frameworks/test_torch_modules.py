@@ -102,3 +102,18 @@ def test_a_cast_into_torch_gives_the_bits_of_a_cast_into_numpy(stored, wanted):
     expected, _ = wp.load(source, into=wp.open(values).arrays(), dtype=wanted)
     found, _ = wp.load(source, into=values, dtype=wanted)
     np.testing.assert_equal(*({k: v.tobytes() for k, v in wp.open(one).arrays().items()} for one in (found, expected)))
+
+
+class Masked(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 2)
+        self.init_non_persistent_buffers()
+
+    def init_non_persistent_buffers(self):
+        self.register_buffer("mask", torch.eye(2, device=self.weight.device), persistent=False)
+
+
+def test_a_buffer_may_be_made_on_the_device_of_a_weight():
+    with torch.device("meta"):
+        abstract = Masked()
+    assert torch.equal(wp.load(Masked(), into=abstract)[0].mask, torch.eye(2))

@@ -88,6 +88,26 @@ def test_patterns_allow_only_what_they_match():
     assert (report.missing, report.unused) == (["2.bias"], ["pooler.weight", "extra"])
 
 
+def test_the_suggested_patterns_work_and_keep_those_that_were_given():
+    source = {**arrays(mlp()), **dict.fromkeys(["0.mask", "2.mask", "head[0].a", "head[0].b", "old"], np.ones(1))}
+    del source["2.bias"]
+    options = {"allow_missing": ["2.bias"], "allow_unused": ["old", "*.mask", "head[[]0].*"]}
+    with pytest.raises(wp.LoadError) as caught:
+        wp.load(source, into=mlp(), allow_unused="old")
+    assert "give allow_missing={allow_missing}, allow_unused={allow_unused}.".format(**options) in str(caught.value)
+    assert wp.load(source, into=mlp(), **options)[1].missing == ["2.bias"]
+
+
+def test_the_options_suggested_for_a_new_head_work_across_frameworks():
+    source, rngs = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 5)), nnx.Rngs(0)
+    model = nnx.Sequential(nnx.Linear(2, 2, rngs=rngs), nnx.Linear(2, 3, rngs=rngs))
+    with pytest.raises(wp.LoadError, match="new head") as caught:
+        wp.load(source, into=model)
+    options = eval(f"dict({str(caught.value).partition('new head, give ')[2].removesuffix('.')})")
+    assert wp.load(source, into=model, **options)[1].missing == ["layers.1.kernel", "layers.1.bias"]
+    np.testing.assert_array_equal(model.layers[0].kernel[...], source[0].weight.detach().T)
+
+
 def test_a_wrong_shape_is_an_error_even_when_lenient():
     with pytest.raises(wp.LoadError, match=r"bias is \[3\], but the model expects \[2\]"):
         wp.load({"bias": np.ones(3)}, into=nn.Linear(2, 2), strict=False)

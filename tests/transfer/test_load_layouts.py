@@ -322,3 +322,37 @@ def test_layers_of_one_shape_can_be_given_different_types():
     tree, _ = wp.load(reference, into=like, layers={"a": "conv_transpose", "b": "conv_transpose_kernel"})
     np.testing.assert_array_equal(tree["a"]["kernel"], reference.a.weight.detach().permute(2, 0, 1).flip(0))
     np.testing.assert_array_equal(tree["b"]["kernel"], reference.b.weight.detach().permute(2, 1, 0))
+
+
+def inputs_first():
+    """Like GPT-2's attention, as a file has it: the fused layer shows that the square one has its inputs first."""
+    shapes = {"fused.weight": (3, 9), "fused.bias": (9,), "out.weight": (3, 3), "out.bias": (3,)}
+    return {name: np.random.default_rng(0).normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+
+
+def transposing(*layers):
+    rules = [{"from": f"{layer}.weight", "to": f"{layer}.weight", "ops": ["transpose"]} for layer in layers]
+    return {"recipe": {"rules": rules, "otherwise": "keep"}}
+
+
+@pytest.mark.parametrize("options", [{}, transposing("fused")])
+def test_a_square_layer_is_doubted_if_its_neighbours_have_their_inputs_first(options):
+    source, model = inputs_first(), nn.ModuleDict({"fused": nn.Linear(3, 9), "out": nn.Linear(3, 3)})
+    with pytest.raises(wp.LoadError, match=r"either way round.*\n  out\n"):
+        wp.load(source, into=model, **options)
+    wp.load(source, into=model, **transposing("fused", "out"))
+    np.testing.assert_array_equal(model.out.weight.detach(), source["out.weight"].T)
+    wp.load(source, into=model, **transposing("fused"), layers={"*": "linear"})
+    np.testing.assert_array_equal(model.out.weight.detach(), source["out.weight"])
+
+
+def test_a_square_layer_is_doubted_alone_but_not_where_it_keeps_its_layout():
+    source, linear = inputs_first(), nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+    with pytest.raises(wp.LoadError, match="either way round"):
+        wp.load(source, into=linear, subtree="out", convention="torch")
+    renaming = {"rules": [{"from": "weight", "to": "kernel"}], "otherwise": "keep"}
+    wp.load(source, into=linear, subtree="out", recipe=renaming)
+    np.testing.assert_array_equal(linear.kernel[...], source["out.weight"])
+    for handwritten in (Handwritten(3, 3), nnx.Dict(weight=nnx.Param(jnp.zeros((3, 3))))):
+        model, _ = wp.load(source, into=handwritten, subtree="out", allow_unused="bias", convention="torch")
+        np.testing.assert_array_equal(wp.open(model)["weight"].numpy(), source["out.weight"])

@@ -2,13 +2,16 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 
+from weightport.frameworks import transformers
 from weightport.frameworks.base import Container, Members
 from weightport.frameworks.torch import is_distributed, place_of
+
+Initializer = Callable[[Any], object]
 
 
 class TorchModules(Container):
@@ -91,28 +94,25 @@ def _unstored_buffers(model: Any) -> Iterator[tuple[str, str, Any]]:
     for path, module in model.named_modules():
         names = sorted(module._non_persistent_buffers_set)
         if abstract := [name for name in names if getattr(module._buffers.get(name), "is_meta", False)]:
-            values = _initial_values(module, abstract, _initializer(model, path))
+            attempt = partial(_initial_values, module, abstract, _initializer(model, path))
+            values = attempt("meta") or attempt("cpu")  # Some make a buffer on the device of a weight.
             yield from ((path, name, values.get(name)) for name in abstract)
 
 
-def _initializer(model: Any, path: str) -> Callable[[Any], object] | None:
+def _initializer(model: Any, path: str) -> Initializer | None:
     """How a module that was built on `meta` gets its buffers in timm, in transformers and under FSDP."""
     cls = type(model.get_submodule(path))
     segments = path.split(".")
     around = (model.get_submodule(".".join(segments[:depth])) for depth in range(len(segments), -1, -1))
-    pretrained = (module._init_weights for module in around if _is_transformers_model(module))
+    pretrained = (module._init_weights for module in around if transformers.is_model(module))
     return getattr(cls, "init_non_persistent_buffers", None) or next(pretrained, getattr(cls, "reset_parameters", None))
 
 
-def _is_transformers_model(module: Any) -> bool:
-    return any(cls.__name__ == "PreTrainedModel" for cls in type(module).__mro__)
-
-
-def _initial_values(module: Any, names: list[str], initialize: Callable[[Any], object] | None) -> dict[str, Any]:
+def _initial_values(module: Any, names: list[str], initialize: Initializer | None, device: str) -> dict[str, Any]:
     """The buffers that an initializer sets. It runs twice, on zeros and on ones, so that none can pass unset."""
     if initialize is None:
         return {}
-    first, second = (_stand_in(module, names, fill) for fill in (0, 1))
+    first, second = (_stand_in(module, device, fill, names) for fill in (0, 1))
     try:
         with torch.no_grad(), torch.device("cpu"):
             initialize(first)
@@ -123,16 +123,19 @@ def _initial_values(module: Any, names: list[str], initialize: Callable[[Any], o
     return {name: one for name, (one, other) in pairs.items() if not one.is_meta and torch.equal(one, other)}
 
 
-def _stand_in(module: Any, concrete: Iterable[str] = (), fill: int = 0) -> Any:
-    """A copy on `meta`, where an initializer costs nothing and harms no weight, except for the `concrete` buffers."""
+def _stand_in(module: Any, device: str, fill: int, concrete: Iterable[str] = ()) -> Any:
+    """A copy that an initializer may write to. Only the `concrete` buffers take memory."""
 
     def abstract(tensor: Any) -> Any:
-        return None if tensor is None else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        if tensor is None:
+            return None
+        broadcast = torch.full((), fill, dtype=tensor.dtype, device=device).expand(tensor.shape)
+        return broadcast.contiguous() if broadcast.is_meta else broadcast
 
-    twin = object.__new__(type(module))
+    twin, children = object.__new__(type(module)), module._modules.items()
     vars(twin).update(
         vars(module),
-        _modules={name: child if child is None else _stand_in(child) for name, child in module._modules.items()},
+        _modules={name: child if child is None else _stand_in(child, device, fill) for name, child in children},
         _parameters={name: abstract(tensor) for name, tensor in module._parameters.items()},
         _buffers={name: abstract(tensor) for name, tensor in module._buffers.items()},
     )

@@ -14,7 +14,7 @@ from weightport.sources.open import OpenOptions, borrow
 from weightport.tensors.casts import Overflow
 from weightport.tensors.checkpoint import Checkpoint
 from weightport.tensors.report import Report
-from weightport.transfer.loading import bookkeeping, layouts, origins, renaming
+from weightport.transfer.loading import bookkeeping, layouts, origins, renaming, squares
 from weightport.transfer.loading.matching import Match, Policy, match
 from weightport.transfer.loading.options import as_segments, check_layout_options
 from weightport.transfer.loading.supply import Supply
@@ -72,8 +72,13 @@ def load(
             prepared.plan.require_accepted()
         supply = Supply.of(prepared.checkpoint) if prepared.plan is None else Supply.of_plan(prepared.plan)
         supply = renaming.strip(supply.with_layers_of(whole), template, segments)
-        supply = _adapted(supply, layouts.Target(template, layers or {}), convention)
-        return _write(match(supply, template, policy), template, device)
+        target = layouts.Target(template, layers or {})
+        adapted = _adapted(supply, target, convention)
+        doubt = squares.doubt(whole, supply, adapted, target)
+        matched = match(replace(adapted, advice=doubt or adapted.advice), template, policy)
+        if doubt:
+            raise LoadError(doubt)
+        return _write(matched, template, device)
 
 
 @collector_paused()
@@ -109,14 +114,14 @@ def _policy(allow_missing: Texts, allow_unused: Texts, dtype: Any, overflow: Ove
 def _adapted(supply: Supply, target: layouts.Target, convention: str | None) -> Supply:
     """The supply under the model's names and in its layouts, as far as that takes no recipe."""
     template, checkpoint = target.template, supply.checkpoint
+    supply = renaming.respell(supply, template)
     stated = convention or origins.stated_convention(checkpoint)
     if stated is None and origins.has_been_converted(checkpoint):
         return supply  # A recipe has had its say.
     if checkpoint.format in ("npy-sequence", "npy") and not supply.tensors.keys() <= template.slots.keys():
         return renaming.name_by_position(supply, template)
-    if stated == "keras":
-        supply = bookkeeping.without_keras_optimizer(supply, template)
-    supply = renaming.adapt_weight_norm(renaming.respell(supply, template), template)
+    supply = bookkeeping.without_keras_optimizer(supply, template)
+    supply = renaming.adapt_weight_norm(supply, template)
     return bookkeeping.with_the_models_counters(target.adapt(supply, stated), template)
 
 

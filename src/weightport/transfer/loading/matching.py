@@ -10,6 +10,7 @@ import numpy as np
 
 from weightport.core import trees
 from weightport.core.errors import LoadError
+from weightport.core.names import printable
 from weightport.frameworks import Slot, Template
 from weightport.frameworks.conventions.layers import RANDOM_STATE
 from weightport.tensors import scanning
@@ -60,7 +61,7 @@ def match(supply: Supply, template: Template, policy: Policy) -> Match:
     missing = [slot.name for slot in absent if not slot.is_random_state]
     missing += [name for name, is_computed in unstored.items() if not is_computed]
     if not filled and (slots or given or not template.values):
-        raise LoadError(explain(supply, template, missing, spare, [], matched_nothing=True))
+        raise LoadError(explain(supply, template, missing, spare, [], None))
     _refuse_misfits(supply, template, missing, spare, policy)
 
     tensors = _cast({name: tensor for name, tensor in given.items() if name in slots}, slots, policy)
@@ -98,7 +99,8 @@ def _refuse_misfits(
     slots = template.slots
     misshapen = [name for name, tensor in supply.tensors.items() if name in slots and tensor.shape != slots[name].shape]
     if missing or unused or misshapen:
-        raise LoadError(explain(supply, template, missing, unused, misshapen))
+        allowed = (policy.allow_missing, policy.allow_unused)
+        raise LoadError(explain(supply, template, missing, unused, misshapen, allowed))
 
 
 def _report(supply: Supply, filled: Ties, final: Mapping[str, Tensor]) -> Report:
@@ -144,9 +146,10 @@ def _refuse_split_ties(filled: Ties, given: Mapping[str, Tensor], final: Mapping
         if given.get(other, given[first]) is given[first]:
             continue
         if not _are_equal(final[first], cast(final[other], final[first].type, other)):
+            place = printable(re.sub(r"\.(\d+)\b", r"[\1]", f"model.{other}"))
             raise LoadError(
                 f"{first!r} and {other!r} are one tied parameter in the model, but they differ in {origin}. "
-                "Untie them in the model, or drop one with a recipe."
+                f"Untie them with `{place} = copy.deepcopy({place})`, or drop one with a recipe."
             )
 
 

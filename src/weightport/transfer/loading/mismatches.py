@@ -1,16 +1,23 @@
 """Says what keeps a source from filling a model, and what would probably help."""
 
+import glob
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from math import prod
 
 from weightport.core.names import closest, fold, listing, printable
 from weightport.frameworks import Template
 from weightport.tensors.regions import Shape, squeezed
+from weightport.transfer.loading.origins import stated_convention
 from weightport.transfer.loading.renaming import without_segments
 from weightport.transfer.loading.supply import Supply
 
 _MAX_LINES = 10
+_MAX_PATTERNS = 20
 _MAX_SUGGESTIONS = 5
+
+Allowed = tuple[Sequence[str], Sequence[str]]
+"""The patterns given as `allow_missing` and `allow_unused`."""
 
 
 def explain(
@@ -19,16 +26,14 @@ def explain(
     missing: Sequence[str],
     unused: Sequence[str],
     misshapen: Sequence[str],
-    *,
-    matched_nothing: bool = False,
+    allowed: Allowed | None,
 ) -> str:
+    """`allowed` is None if no name matched at all, which nothing can allow."""
     if not template.slots:
         advice = "Build it first. For Linen and Haiku, give the parameters that `init` returns."
         return f"The model has no arrays to fill from {supply.origin}. {advice}"
     lines = [
-        f"No tensor in {supply.origin} matches the model."
-        if matched_nothing
-        else f"{supply.origin} does not fit the model."
+        f"{supply.origin} does not fit the model." if allowed else f"No tensor in {supply.origin} matches the model."
     ]
     if misshapen:
         lines += [f"Wrong shape ({len(misshapen):,}):", *_shape_lines(supply, template, misshapen)]
@@ -36,12 +41,62 @@ def explain(
         lines += [f"Missing from the source ({len(missing):,}):", listing(missing, _MAX_LINES)]
     if unused:
         lines += [f"Unused, with no place in the model ({len(unused):,}):", listing(unused, _MAX_LINES)]
-    lines += filter(None, [supply.advice, *(_extra_segments(missing, unused) or _near_misses(missing, unused))])
+    cures = _extra_segments(missing, unused) or _near_misses(supply, template, missing, unused)
+    lines += filter(None, [supply.advice, *cures])
     if unstored := set(template.unstored()).intersection(missing):
         lines.append(f"No file has a buffer that is not persistent, such as {min(unstored)!r}. Give it values first.")
-    options = [option for option, names in (("allow_missing=", missing), ("allow_unused=", unused)) if names]
-    leniency = f", or accept them by pattern with {' and '.join(options)}" if options and not matched_nothing else ""
-    return "\n".join([*lines, f"Change names and layouts with a recipe (`weightport infer` drafts one){leniency}."])
+    lines.append("Change names and layouts with a recipe (`weightport infer` drafts one).")
+    if allowed and misshapen:
+        lines += _leaving_out(supply, template, misshapen, allowed[0])
+    if allowed and (missing or unused):
+        lines += _leniency(supply, template, missing, unused, allowed)
+    return "\n".join(lines)
+
+
+def _leniency(
+    supply: Supply, template: Template, missing: Sequence[str], unused: Sequence[str], allowed: Allowed
+) -> Iterator[str]:
+    matched = supply.tensors.keys() & template.slots.keys()
+    common = {segment for name in [*matched, *supply.sources(matched)] for segment in name.split(".")}
+    options = [
+        f"{option}={[*given, *_patterns(names, common)]}"
+        for option, names, given in zip(("allow_missing", "allow_unused"), (missing, unused), allowed, strict=True)
+        if names
+    ]
+    yield f"If the model is right without them, give {', '.join(options)}."
+    if any(name not in template.slots or template.slots[name].is_abstract for name in missing):
+        yield "What is missing then stays abstract. To keep initial values there, load into a concrete model."
+
+
+def _patterns(names: Sequence[str], common: Collection[str]) -> list[str]:
+    """Few patterns for these names, each by a segment that sets it apart if it has one."""
+
+    def pattern(name: str) -> str:
+        segments = name.split(".")
+        for index, segment in enumerate(segments):
+            if segment not in common:
+                return "*." * (index > 0) + glob.escape(segment) + ".*" * (index < len(segments) - 1)
+        return ".".join("*" if segment.isdecimal() else glob.escape(segment) for segment in segments)
+
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(pattern(name), []).append(name)
+    patterns = [shared if others else glob.escape(first) for shared, (first, *others) in groups.items()]
+    return patterns if len(patterns) <= _MAX_PATTERNS else ["*"]
+
+
+def _leaving_out(supply: Supply, template: Template, names: Sequence[str], allowed: Sequence[str]) -> list[str]:
+    """The options for a model whose head has another size."""
+    from weightport.recipes.patterns import escape
+
+    is_layout = any(supply.tensors[name].size == prod(template.slots[name].shape) for name in names)
+    if is_layout or supply.plan or len(names) > _MAX_SUGGESTIONS:
+        return []
+    recipe = {"rules": [{"drop": escape(name)} for name in supply.sources(names)], "otherwise": "keep"}
+    options = f"recipe={recipe}, allow_missing={[*allowed, *map(glob.escape, names)]}"
+    if convention := stated_convention(supply.checkpoint):
+        options += f", convention={convention!r}"
+    return [f"To keep the model's own values where the sizes differ, as in a new head, give {options}."]
 
 
 def _shape_lines(supply: Supply, template: Template, names: Sequence[str]) -> list[str]:
@@ -91,6 +146,13 @@ def _surplus(longer: Sequence[str], shorter: Sequence[str]) -> Iterator[tuple[st
                 yield tuple(reversed(extra))
 
 
-def _near_misses(missing: Sequence[str], unused: Sequence[str]) -> list[str]:
-    samples = [names[0] for names in fold(missing).values()][:_MAX_SUGGESTIONS]
-    return [f"Did you mean {near!r} for {name!r}?" for name in samples if (near := closest(name, unused))]
+def _near_misses(supply: Supply, template: Template, missing: Sequence[str], unused: Sequence[str]) -> list[str]:
+    """Pairs of one size, in which each name is the nearest to the other."""
+    sizes = {name: supply.tensors[name].size for name in unused if name in supply.tensors}
+    lines = []
+    for name, *_ in list(fold(filter(template.slots.__contains__, missing)).values())[:_MAX_SUGGESTIONS]:
+        size = prod(template.slots[name].shape)
+        near = closest(name, [other for other, found in sizes.items() if found == size])
+        if near and closest(near, missing) == name:
+            lines.append(f"Did you mean {near!r} for {name!r}?")
+    return lines

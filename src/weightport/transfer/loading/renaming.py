@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from itertools import permutations
 
 from weightport.core.errors import LoadError
-from weightport.frameworks import Template
+from weightport.frameworks import Template, transformers
 from weightport.tensors.checkpoint import Checkpoint
 from weightport.transfer.loading.supply import Supply
 
@@ -43,8 +43,10 @@ def _by_stripped_name(names: Iterable[str], segments: Collection[str], where: st
 def respell(supply: Supply, template: Template) -> Supply:
     """Use another spelling of the model's names, if the source has more of those."""
     found = len(supply.tensors.keys() & template.slots.keys())
-    spellings = template.other_names() if found < len(supply.tensors) else []
-    best = max(spellings, key=lambda spelling: len(supply.tensors.keys() & spelling.values()), default={})
+    if found == len(supply.tensors):
+        return supply
+    spellings = [*template.other_names(), transformers.stored_names(template.tree, supply.tensors)]
+    best = max(spellings, key=lambda spelling: len(supply.tensors.keys() & spelling.values()))
     return supply.renamed(best) if len(supply.tensors.keys() & best.values()) > found else supply
 
 
