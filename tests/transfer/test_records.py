@@ -66,3 +66,11 @@ def test_the_inverse_of_a_subtree_is_not_guided_by_the_names_outside_it(tmp_path
     assert "with no record" in report.lossy[0]
     with pytest.raises(wp.RecipeError, match="already been through"):
         wp.convert(tmp_path / "ported.npz", tmp_path / "twice.npz", recipe=recipe, subtree="encoder")
+
+
+def test_a_tied_head_does_not_take_the_layer_of_its_embedding():
+    model = torch.nn.ModuleDict({"embed": torch.nn.Embedding(5, 4), "head": torch.nn.Linear(4, 5, bias=False)})
+    model.head.weight = model.embed.weight
+    into = {"embed": {"embedding": np.zeros((5, 4), np.float32)}, "head": {"kernel": np.zeros((4, 5), np.float32)}}
+    loaded, _ = wp.load(model, into)
+    assert np.array_equal(loaded["head"]["kernel"], model.head.weight.detach().T)

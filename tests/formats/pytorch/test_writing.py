@@ -67,12 +67,13 @@ def test_a_model_and_a_flat_file_both_become_a_state_dict(written, tmp_path):
         assert torch.equal(fresh[0].weight, model[0].weight)
 
 
-def test_tied_weights_are_stored_once_and_stay_tied(written, tmp_path):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tied_weights_are_stored_once_and_stay_tied(written, tmp_path, dtype):
     w = torch.randn(4, 4)
     torch.save({"embed": w, "head": w.detach(), "transposed": w.T}, tmp_path / "in.pt")
-    loaded = written(wp.open(tmp_path / "in.pt"))
+    loaded = written(wp.open(tmp_path / "in.pt"), dtype=dtype)
     assert loaded["embed"].data_ptr() == loaded["head"].data_ptr()
-    assert torch.equal(loaded["transposed"], w.T)
+    assert torch.equal(loaded["transposed"], w.T.to(dtype))
 
 
 @pytest.mark.parametrize("size", [10, 3850, 5000, 59_000, 200_000])

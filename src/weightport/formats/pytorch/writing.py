@@ -18,6 +18,7 @@ from weightport.engine.layout import Layout
 from weightport.formats.common import cannot_hold
 from weightport.formats.pytorch.dtypes import STORAGE_TYPES, TORCH_TYPES, UNTYPED_STORAGE
 from weightport.formats.zip.writing import NewMember, zip_layout
+from weightport.tensors.casts import Cast
 from weightport.tensors.checkpoint import Checkpoint
 from weightport.tensors.extras import Opaque
 from weightport.tensors.regions import Shape, row_major_strides
@@ -90,11 +91,7 @@ class _Pickler:
         shape, block = tensor.shape, tensor.type.block
         if tensor.type not in _DTYPE_NAMES or (block > 1 and (not shape or shape[-1] % block)):
             raise cannot_hold("A torch file", name_of(path), tensor)
-        # Tied weights share one storage, as they do when torch saves them.
-        identity: Hashable = tensor
-        if type(tensor) is Stored:
-            identity = (tensor.file, tensor.offset, shape, tensor.strides, tensor.type.name)
-        key, _ = self.storages.setdefault(identity, (len(self.storages), tensor))
+        key, _ = self.storages.setdefault(_identity(tensor), (len(self.storages), tensor))
         before, after = _around_key(shape, tensor.type)
         self.parts += (before, _text(str(key)), after)
 
@@ -149,6 +146,15 @@ def _integer(value: int) -> bytes:
         return pickle.BININT + value.to_bytes(4, "little", signed=True)
     data = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
     return pickle.LONG1 + bytes([len(data)]) + data
+
+
+def _identity(tensor: Tensor) -> Hashable:
+    """Equal for tied weights, which share one storage, as they do when torch saves them."""
+    if type(tensor) is Stored:
+        return tensor.file, tensor.offset, tensor.shape, tensor.strides, tensor.type.name
+    if type(tensor) is Cast:
+        return _identity(tensor.base), tensor.type.name, tensor.saturate
+    return tensor
 
 
 def _text(value: str) -> bytes:

@@ -47,9 +47,9 @@ class Supply:
 
     def with_layers_of(self, source: Checkpoint) -> "Supply":
         """With what the source records about the layers of those tensors that have at most been renamed."""
-        known = {id(source[name]): layer for name, layer in recorded(source).items() if name in source}
-        tensors = self.tensors.items() if known else ()
-        return replace(self, layers={name: known[id(tensor)] for name, tensor in tensors if id(tensor) in known})
+        known = recorded(self.checkpoint)  # By name: tied weights are one tensor in layers of different kinds.
+        unchanged = set(map(id, source.values())) if known else ()
+        return replace(self, layers={name: known[name] for name in known if id(self.tensors.get(name)) in unchanged})
 
     def sources(self, names: Iterable[str]) -> list[str]:
         return list(dict.fromkeys(source for name in names for source in self.ancestry.get(name, (name,))))
