@@ -146,6 +146,15 @@ def test_writers_of_one_output_take_turns(tmp_path):
     assert sum(wp.diff(tmp_path, weights(value)).ok for value in range(8)) == 1
 
 
+def test_a_torch_file_takes_the_place_of_the_shards_of_its_name(tmp_path):
+    wp.save({"w": np.zeros(2)}, tmp_path / "pytorch_model-00001-of-00001.bin")
+    (tmp_path / "pytorch_model.bin.index.json").write_text('{"weight_map": {"w": "pytorch_model-00001-of-00001.bin"}}')
+    with pytest.raises(wp.StorageError, match="exists"):
+        wp.convert({"w": np.ones(2)}, tmp_path / "pytorch_model.bin")
+    wp.save({"w": np.ones(2)}, tmp_path / "pytorch_model.bin")
+    assert wp.open(tmp_path)["w"].numpy().tolist() == [1, 1]
+
+
 def test_a_pipe_is_not_replaced(tmp_path):
     os.mkfifo(tmp_path / "pipe.npz")
     with pytest.raises(wp.StorageError, match="a device or a pipe"):

@@ -139,7 +139,7 @@ def _old_output(destination: Destination) -> list[str]:
     target = destination.file
     names = [target.name] * target.is_file()
     index = target.parent.child(target.name + INDEX_SUFFIX)
-    if destination.format != "safetensors" or not index.is_file():
+    if not index.is_file():
         return names
     with contextlib.suppress(FormatError):  # A damaged index names nothing.
         names += [name for name in weight_map(index).values() if _is_shard_name(name, target.name)]
