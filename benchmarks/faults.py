@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import weightport as wp
-from benchmarks.harness import print_header, print_row, race_calls
+from benchmarks.harness import print_header, print_row, race_calls, workspace
 from benchmarks.ports import DEVELOPMENT, HELD_OUT, Case, Cause, Fault, build
 
 # The dtypes of the reference and of the port.
@@ -74,13 +74,16 @@ def try_port(name: str, size: str, precision: str, right_only: bool) -> Trial:
 
 
 def try_twins(model_type: str) -> Trial:
-    from benchmarks.mlx_lm_ports import Twins
+    from benchmarks.ports.twin_faults import mistakes
+    from benchmarks.ports.twins import Twin
 
-    twins = Twins.of(model_type)
-    reference = wp.trace(twins.reference, twins.run_reference)
-    right, outcomes = wp.compare(reference, wp.trace(twins.port, twins.run)), []
-    for mistake in twins.mistakes(8):
-        comparison = wp.compare(reference, wp.trace(twins.with_mistake(mistake), twins.run))
+    with workspace() as folder:
+        twin = Twin.build(model_type, folder)
+        port = twin.loaded()
+    reference = wp.trace(twin.reference, twin.run_reference)
+    right, outcomes = wp.compare(reference, wp.trace(port, twin.run)), []
+    for mistake in mistakes(port, 8, model_type):
+        comparison = wp.compare(reference, wp.trace(mistake.made_in(port), twin.run))
         outcomes.append(Outcome(mistake.name, mistake.path, mistake.kind, comparison))
     return right, outcomes
 
@@ -139,7 +142,7 @@ def main() -> None:
     if options.speed:
         measure_speed(options.size or "real", options.precision)
     elif options.twins:
-        from benchmarks.mlx_lm_ports import GROUPS
+        from benchmarks.ports.twins import GROUPS
 
         measure_accuracy(_expanded(options.ports, GROUPS), try_twins)
     else:

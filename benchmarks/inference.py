@@ -17,6 +17,7 @@ import io
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +26,7 @@ import weightport as wp
 from benchmarks.ports import DEVELOPMENT, HELD_OUT, build, to_numpy
 from benchmarks.ports.case import Case
 from benchmarks.ports.reference import Arrays
-from benchmarks.ports.twins import TWINS, Twin
+from benchmarks.ports.twins import GROUPS, Twin
 
 # weightbridge's name for each framework's layouts; it has none for MLX's convolutions.
 _BRIDGE_FORMATS = {"torch": "pytorch", "equinox": "pytorch", "mlx": "pytorch", "keras": "tensorflow", "haiku": "haiku"}
@@ -131,7 +132,7 @@ def accuracy(ports: list[str], size: str, dtype: str) -> None:
 
 def twins() -> None:
     print("| model | with runs | without |\n|---|---|---|")
-    for name in TWINS:
+    for name in sorted(chain(*GROUPS.values())):
         with tempfile.TemporaryDirectory() as folder:
             twin = Twin.build(name, Path(folder))
             try:
