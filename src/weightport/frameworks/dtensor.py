@@ -33,14 +33,6 @@ def _runs(array: Any, axis: int) -> list[tuple[range, slice]]:
     return [(range(held[start], held[stop - 1] + 1), slice(start, stop)) for start, stop in pairwise(cuts)]
 
 
-def is_original(array: Any) -> bool:
-    """Whether this process holds the first of its shards' replicas."""
-    position = array.device_mesh.get_coordinate() or ()
-    return not any(
-        index and placement.is_replicate() for index, placement in zip(position, array.placements, strict=False)
-    )
-
-
 def around(local: Any, like: Any) -> Any:
     """A DTensor that is spread as `like` is."""
     from torch.distributed.tensor import DTensor

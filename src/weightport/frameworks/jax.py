@@ -78,8 +78,7 @@ class JaxArrays(Arrays):
         if len(array.sharding.device_set) == 1:
             return _on_one_device(array)
         shards = [
-            Shard(_region(shard.index, array.shape), _on_one_device(shard.data), is_original=shard.replica_id == 0)
-            for shard in array.addressable_shards
+            Shard(_region(each.index, array.shape), _on_one_device(each.data)) for each in array.addressable_shards
         ]
         return Sharded(shards, *self.describe(array))
 

@@ -19,8 +19,6 @@ class Shard:
 
     region: Region
     tensor: Tensor
-    is_original: bool
-    """True for one of a region's replicas among all processes."""
 
 
 class Sharded(Tensor):

@@ -61,8 +61,7 @@ class TorchArrays(Arrays):
         local = _local(array).detach().resolve_conj().resolve_neg()
         if not is_distributed(array):
             return _on_one_device(local, type)
-        is_original = dtensor.is_original(array)
-        shards = [Shard(region, _on_one_device(local[at], type), is_original) for region, at in dtensor.pieces(array)]
+        shards = [Shard(region, _on_one_device(local[at], type)) for region, at in dtensor.pieces(array)]
         return Sharded(shards, tuple(array.shape), type)
 
     def is_overwritten(self, array: Any, type: DType) -> bool:
