@@ -96,9 +96,10 @@ def test_a_kill_at_any_step_leaves_a_whole_output_and_the_next_run_no_litter(tmp
 
 
 @pytest.mark.parametrize(("old", "new"), LAYOUTS)
-@pytest.mark.parametrize("call", ["pwrite", "fsync", "replace"])
+@pytest.mark.parametrize("call", ["write_at", "fsync", "replace"])
 def test_a_failure_at_any_step_is_explained_and_cleared(tmp_path, monkeypatch, call, old, new):
-    real = getattr(os, call)
+    home = system if call == "write_at" else os
+    real = getattr(home, call)
     for failing in itertools.count():
         wp.save(weights(0), tmp_path, max_shard_size=old)
         calls = itertools.count()
@@ -109,7 +110,7 @@ def test_a_failure_at_any_step_is_explained_and_cleared(tmp_path, monkeypatch, c
             return real(*args)
 
         with monkeypatch.context() as patch:
-            patch.setattr(os, call, flaky)
+            patch.setattr(home, call, flaky)
             try:
                 wp.save(weights(10), tmp_path, max_shard_size=new)
                 break
