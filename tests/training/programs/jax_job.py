@@ -27,7 +27,9 @@ ARRAYS = {
 def spread(mesh, specs, scale=1):
     state = {
         name: jax.make_array_from_callback(
-            array.shape, NamedSharding(mesh, PartitionSpec(*specs.get(name, ()))), (array * scale).__getitem__
+            array.shape,
+            NamedSharding(mesh, PartitionSpec(*specs.get(name, ()))),
+            (array * scale).astype(array.dtype).__getitem__,
         )
         for name, array in ARRAYS.items()
     }
