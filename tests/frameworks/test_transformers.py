@@ -27,3 +27,11 @@ def test_a_base_model_takes_a_task_models_legacy_checkpoint_but_stays_strict():
         wp.load(legacy, into=model)
     _, report = wp.load(legacy, into=model, allow_unused=["classifier.*"])
     assert wp.diff(model, saved.bert).ok and report.unused == ["classifier.weight", "classifier.bias"]
+
+
+def test_a_version_of_the_library_with_other_internals_still_loads_by_name(monkeypatch):
+    config = transformers.BertConfig(**SIZES, vocab_size=6)
+    saved, model = transformers.BertModel(config), transformers.BertModel(config)
+    monkeypatch.delattr("transformers.core_model_loading.rename_source_key")
+    wp.load({**saved.state_dict(), "head": torch.ones(1)}, into=model, allow_unused="head")
+    assert wp.diff(model, saved).ok

@@ -13,10 +13,14 @@ def is_model(module: Any) -> bool:
 
 def stored_names(model: Any, stored: Iterable[str]) -> dict[str, str]:
     """For the model's names, those among `stored` from which `from_pretrained` would take the values as they are."""
-    mapping = sys.modules.get("transformers.conversion_mapping")  # Since version 5.
-    if mapping is None or not is_model(model):
+    try:
+        return _renamed_by_transformers(model, stored) if is_model(model) else {}
+    except (KeyError, AttributeError, TypeError):  # Its table is private, and exists only since version 5.
         return {}
-    loading = sys.modules["transformers.core_model_loading"]
+
+
+def _renamed_by_transformers(model: Any, stored: Iterable[str]) -> dict[str, str]:
+    mapping, loading = sys.modules["transformers.conversion_mapping"], sys.modules["transformers.core_model_loading"]
     rules, state = mapping.get_model_conversion_mapping(model), model.state_dict()
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
