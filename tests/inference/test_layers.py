@@ -312,3 +312,20 @@ def test_the_random_state_of_a_reference_is_dropped():
     reference = nnx.Sequential(nnx.Linear(4, 5, rngs=rngs), nnx.Dropout(0.5, deterministic=True, rngs=rngs))
     result = wp.port(reference, nn.Linear(4, 5), run_reference=lambda model: model(x), run=on(x))
     assert_same(arrays(result.model), {"weight": np.asarray(reference.layers[0].kernel[...]).T})
+
+
+def test_a_matrix_is_dealt_head_by_head_into_stacks_of_which_one_is_transposed():
+    def attend(x, keys, values):
+        return (x[:, None, :, :4] @ keys.mT).softmax(-1) @ values
+
+    def fused(net, x):
+        return attend(x, *net.a(x).unflatten(-1, (3, 9)).transpose(1, 2).split([4, 5], -1))
+
+    def stacked(net, x):
+        return attend(x, x[:, None] @ net.p, x[:, None] @ net.q.mT)
+
+    reference, x = randomized(Net(fused, a=nn.Linear(8, 27, bias=False))), example(2, 6, 8)
+    port = Net(stacked, q=torch.zeros(3, 5, 8), p=torch.zeros(3, 8, 4))
+    result = wp.port(reference, port, run_reference=on(x), run=on(x))
+    heads = arrays(reference)["a.weight"].reshape(3, 9, 8)
+    assert_same(arrays(result.model), {"p": heads[:, :4].swapaxes(1, 2), "q": heads[:, 4:]})

@@ -13,6 +13,7 @@ from benchmarks.inference import unmarked, wrong
 from benchmarks.ports import DEVELOPMENT, HELD_OUT, build
 from tests.inference import designs
 from tests.inference.designs import Style, fresh, trained
+from tests.inference.small_models import assert_same
 
 
 def tensors(**shapes):
@@ -157,3 +158,29 @@ def test_gains_that_may_be_stored_less_one_are_guesses(stored, fresh_gain, added
     recipe = wp.infer(source, target)
     assert bool(recipe.guessed) == is_guess
     assert np.array_equal(recipe.plan(source).checkpoint["weight"], source["norm.weight"] + added)
+
+
+def norms(block, *names):
+    return {f"{block}.{i}.{name}.weight": np.ones(4, np.float32) for i in range(3) for name in names}
+
+
+def test_names_that_differ_only_in_a_number_decide_if_both_sides_have_them_all():
+    source = norms("transformer.h", "ln_1", "ln_2")
+    assert not wp.infer(source, norms("model.h", "ln_1", "ln_2")).guessed
+    assert wp.infer(source, norms("model.h", "ln_0", "ln_1")).guessed
+
+
+def test_a_hint_names_one_of_the_layers_that_its_rule_folds():
+    source, target = norms("h", "ln_1", "ln_2"), norms("b", "norm1", "norm2")
+    hint = json.loads(
+        next(line.strip(" #") for line in wp.infer(source, target).text.splitlines() if '{"from"' in line)
+    )
+    assert wp.infer(source, target, hints=hint).plan(source).sources["b.2.norm1.weight"] == ("h.2.ln_2.weight",)
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_stacks_of_experts_are_fused_and_split_expert_by_expert(axis):
+    apart = tensors(gate__weight=(3, 5, 7), up__weight=(3, 5, 7))
+    fused = {"both.weight": np.concatenate(list(apart.values()), axis)}
+    for source, target in ((apart, fused), (fused, apart)):
+        assert_same(wp.infer(source, target).plan(source).checkpoint.arrays(), target)

@@ -42,6 +42,10 @@ class Arrangement:
     def transposes(self) -> bool:
         return len(self.runs) > 1
 
+    def keeps_apart(self, count: int) -> bool:
+        """Whether each of so many equal blocks of the source stays in its place."""
+        return all(length * stride == prod(self.source) and not length % count for length, stride in self.runs[:1])
+
     def ops(self) -> list[Op]:
         ops: list[Op] = [{"reshape": list(self.split)}] if self.split != self.source else []
         if self.flipped:

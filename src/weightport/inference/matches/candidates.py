@@ -85,12 +85,12 @@ class Candidates:
 
     def _joined(self, target: Layer) -> Iterator[Match]:
         for bundle in self._source_bundles.get(target.size, ()):
-            yield from _along_either_axis(Match(bundle, (target,), Wiring(axis)) for axis in _axes(bundle[0]))
+            yield from _fusions(bundle, (target,))
 
     def _split(self, target: Layer) -> Iterator[Match]:
         for bundle in self._target_bundles.get(target, ()):
             for source in self._by_size.get(sum(layer.size for layer in bundle), ()):
-                yield from _along_either_axis(_cut(source, bundle, axis) for axis in _axes(source))
+                yield from _fusions((source,), bundle)
 
     def _cropped(self, target: Layer) -> Iterator[Match]:
         """A shorter position table, a padded vocabulary, or one of the biases of a fused layer."""
@@ -170,18 +170,38 @@ def _axes(source: Layer) -> list[int]:
     return [source.output_axis, -1 - source.output_axis] if source.depth == 2 else [source.output_axis]
 
 
-def _along_either_axis(matches: Iterable[Match]) -> Iterator[Match]:
-    """The first that fits, and the second too if nothing says which axis is the source's outputs."""
-    for match in matches:
-        if match.fits:
-            yield match
-            if match.sources[0].kind or match.sources[0].shape[0] != match.sources[0].shape[-1]:
-                return
+def _fusions(sources: Bundle, targets: Bundle) -> Iterator[Match]:
+    """Along the first axis that fits, and the second too if nothing says which is the source's outputs."""
+    source = sources[0]
+    for stack in dict.fromkeys((_stack_size(sources, targets), 1)):
+        matches = (Match(sources, targets, _wiring(source, targets, axis, stack)) for axis in _axes(source))
+        fitting = (match for match in matches if match.fits)
+        if first := next(fitting, None):
+            yield first
+            if not source.kind and source.shape[-2 if stack > 1 else 0] == source.shape[-1]:
+                yield from fitting
+            return
 
 
-def _cut(source: Layer, targets: Bundle, axis: int) -> Match:
-    width = as_matrix(source, axis)[axis]
-    return Match((source,), targets, Wiring(axis, tuple(target.size * width // source.size for target in targets)))
+def _stack_size(sources: Bundle, targets: Bundle) -> int:
+    """How many matrices each target holds, if they seem to be fused one by one, or else 1."""
+
+    def are_stacks(layers: Bundle) -> bool:
+        return all(len(layer.shape) == 3 and layer.depth == 2 and layer.shape[0] == count for layer in layers)
+
+    count = targets[0].shape[0] if targets[0].shape else 1
+    # Stacks that end alike may be plain matrices with an axis for heads, and those are mostly fused in blocks.
+    is_dealt = len(sources[0].shape) == 2 and len({target.shape[-1:] for target in targets}) > 1
+    return count if are_stacks(targets) and (are_stacks(sources) or is_dealt) else 1
+
+
+def _wiring(source: Layer, targets: Bundle, axis: int, stack: int) -> Wiring:
+    heads = 1 if axis else stack
+    if len(targets) == 1:
+        return Wiring(axis, target_heads=heads, stack=stack)
+    width = as_matrix(source, 0 if stack > 1 else axis)[axis]
+    cut = tuple(target.size * width // source.size for target in targets)
+    return Wiring(axis, cut, source_heads=heads, stack=stack)
 
 
 def _starts(source: Layer, target: Layer, width: int, kept: int) -> Sequence[int]:

@@ -66,6 +66,8 @@ class Match:
             arrangements(shape, target.shape, axes, target.axes)
             for shape, target in zip(shapes, self.targets, strict=False)
         ]
+        if self.wiring.stack > 1:
+            options = [tuple(one for one in found if one.keeps_apart(self.wiring.stack)) for found in options]
         if not options or not all(options):
             return []
         # A piece that is not square can be arranged in one way only, and the others are stored like it.
@@ -100,7 +102,8 @@ class Match:
     def matrices(self) -> list[Shape]:
         """The shapes in which its sources are wired. A single row joins a table as a row."""
         depth = max(source.depth for source in self.sources)
-        return [as_matrix(source, self.wiring.axis, depth) for source in self.sources]
+        merged = 0 if self.wiring.stack > 1 else self.wiring.axis
+        return [as_matrix(source, merged, depth) for source in self.sources]
 
     @cached_property
     def widths(self) -> tuple[int, ...]:

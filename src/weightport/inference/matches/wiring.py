@@ -30,6 +30,8 @@ class Wiring:
     """If only part of each head is read so, the size of a head and the start of that part."""
     window: tuple[int, int] | None = None
     """The start and stop of what is kept. Past the end come zeros."""
+    stack: int = 1
+    """Above 1, how many matrices lie one below the other, for experts or heads. Each is wired and arranged alone."""
 
     @property
     def is_plain(self) -> bool:

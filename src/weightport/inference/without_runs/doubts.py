@@ -85,6 +85,8 @@ class Doubts:
         partner = next((found for found in held if found and found.first is not match.first), None)
         if partner is None or own > other:
             return own > other
+        if _keeps_name(match) and _keeps_name(partner) and not _keeps_name(rival):
+            return True  # Words leave out the numbers that tell ln_1 from ln_2.
         traded = _shared_words(match.sources, partner.targets) + _shared_words(partner.sources, match.targets)
         return own + _shared_words(partner.sources, partner.targets) > traded
 
@@ -152,6 +154,14 @@ def _sizes_of_lost_norms(choices: Sequence[Choice], sources: Sequence[Layer]) ->
     means = {layer.parts["mean"]: layer.size for layer in sources if "mean" in layer.parts}
     is_kept = bool(means) and any(not choice.match.parts.isdisjoint(means) for choice in choices)
     return set() if is_kept else set(means.values())
+
+
+def _keeps_name(match: Match) -> bool:
+    """Whether its layers have the same words, and exactly the same name in their parents, which is no mere index."""
+    layers = (*match.sources, *match.targets)
+    names = {re.split(r"[./]", layer.name)[-1] for layer in layers}
+    is_same = len(layers) == 2 and len(names) == 1 and layers[0].words == layers[1].words
+    return is_same and not names.pop().isdigit()
 
 
 def _shared_words(sources: Sequence[Layer], targets: Sequence[Layer]) -> Counter[str]:

@@ -14,6 +14,7 @@ Row = tuple[int, ...]
 
 _NUMBER = re.compile(r"(?<![0-9])(0|[1-9][0-9]{0,8})(?![0-9])")
 _CAPTURES = "ijklmn"
+_TERM = re.compile(rf"(?<!\\)\{{((?P<scale>[0-9]+)\*)?(?P<capture>[{_CAPTURES}])(?P<offset>[+-][0-9]+)?\}}")
 
 
 def outline(name: str) -> tuple[str, ...]:
@@ -87,6 +88,21 @@ def captures(row: Row, terms: Sequence[Term]) -> dict[str, int] | None:
         if left_over or value < 0 or value != (values.setdefault(term.capture, value) if term.capture else 0):
             return None
     return values
+
+
+def captures_in(pattern: str) -> set[str]:
+    return {term["capture"] for term in _TERM.finditer(pattern)}
+
+
+def filled(pattern: str, values: dict[str, int]) -> str:
+    """The pattern with numbers in place of the captures that have values."""
+
+    def number(term: re.Match[str]) -> str:
+        if term["capture"] not in values:
+            return term[0]
+        return str(int(term["scale"] or 1) * values[term["capture"]] + int(term["offset"] or 0))
+
+    return _TERM.sub(number, pattern)
 
 
 def shared_length(sequences: Sequence[Sequence[str]]) -> int:

@@ -179,14 +179,14 @@ def _counterpart(link: Link, other: Match) -> Iterator[Link]:
 
 
 def _describe(finding: Finding) -> str:
-    match = finding.match
+    match, wiring = finding.match, finding.match.wiring
     notes = {
         "The model keeps its own values.": match.special == "leave",
         "The source has no such bias.": match.special == "zeros",
-        "One side stores the pieces head by head.": match.wiring.source_heads + match.wiring.target_heads > 2,
-        "Rotary pairs are in another order.": match.wiring.pairs and match.wiring.axis == match.sources[0].output_axis,
-        "Its input is flattened in another order.": match.wiring.pairs
-        and match.wiring.axis != match.sources[0].output_axis,
+        "One side stores the pieces head by head.": wiring.source_heads * wiring.target_heads > wiring.stack,
+        "Each matrix of the stack has its own pieces.": wiring.stack > 1,
+        "Rotary pairs are in another order.": wiring.pairs and wiring.axis == match.sources[0].output_axis,
+        "Its input is flattened in another order.": wiring.pairs and wiring.axis != match.sources[0].output_axis,
         "A BatchNorm is folded in.": any(source.folded_norm for source in match.sources),
         "One side multiplies by 1 + weight.": match.shift,
     }
@@ -250,7 +250,13 @@ def _hint(rule: Rule, other: Entry) -> Rule:
     after = [op for op in rule.ops if isinstance(op, dict) and "stack" in op]
     sources = [pattern(weight, entry.sources) for weight in other.sources]
     targets = [pattern(weight, entry.targets) for weight in other.targets]
-    return Rule([other], sources, targets, [*before, *other.ops, *after], rule.when, rule.values)
+    stacked = {stacking["over"] for op in (*before, *after) if isinstance(op, dict) for stacking in op.values()}
+    # A capture that some of the names lack can stand only for the number that it has in the first entry.
+    shared = stacked | set.intersection(*map(numbering.captures_in, (*sources, *targets)))
+    fixed = {capture: value for capture, value in rule.values[0].items() if capture not in shared}
+    sources, targets = ([numbering.filled(name, fixed) for name in side] for side in (sources, targets))
+    when = [condition for condition in rule.when if condition.split()[0] in shared]
+    return Rule([other], sources, targets, [*before, *other.ops, *after], when, rule.values)
 
 
 def _flat(weights: Sequence[Weight]) -> tuple[Weight, ...]:
