@@ -6,6 +6,7 @@ into the user's functions, and `scan` is a Python loop. What is left is `vmap`, 
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -50,6 +51,8 @@ class JaxTap(Tap):
         if get_opaque_trace_state() == self._untransformed:
             event(self.recording, site, *groups)
             return
+        if _is_flax_probing():
+            return
         mesh = jax.sharding.get_abstract_mesh()
         if mesh.manual_axes and mesh.size > 1:
             raise TraceError(
@@ -80,6 +83,14 @@ def _deliver(receive: Callable[[Any], None], arrays: Any) -> None:
         return tap(values), None
 
     tap(arrays)
+
+
+def _is_flax_probing() -> bool:
+    """Linen's scan first stages its body without running it, and newer versions refuse a callback there."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(
+        frame.f_globals.get("__name__") == "flax.core.axes_scan" and frame.f_locals.get("init_mode") for frame in frames
+    )
 
 
 def _is_random_key(array: Any) -> bool:
