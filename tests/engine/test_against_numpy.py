@@ -198,14 +198,14 @@ def test_memory_is_bounded_by_blocks_not_by_the_tensor(tmp_path):
     assert wp.open(tmp_path / "t.safetensors")["t"][2000, -1].numpy() == 2000
 
 
-@pytest.mark.parametrize("shape", [(11008, 4096), (14336, 4096), (4096, 14336), (32000, 2048), (5632, 2048)])
+@pytest.mark.parametrize("shape", [(11008, 4096), (14336, 4096), (4096, 14336), (32000, 2048), (32768, 65536)])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_usual_matrices_are_written_in_unbroken_rows_from_a_local_file(tmp_path, shape, dtype):
     (tmp_path / "file").touch()
     transposed = strided.Stored(LocalFile(tmp_path / "file"), 0, shape, dtype_of(dtype)).T
     box = blocks.file_block_shape(transposed)
-    assert prod(box) * transposed.type.itemsize <= blocks.TILE_BYTES
-    assert box[1] == shape[0] or (shape, dtype) == ((32000, 2048), "float32")
+    assert prod(box) * transposed.type.itemsize <= 2 * blocks.TILE_BYTES
+    assert box[1] == shape[0]
 
 
 def test_a_source_that_is_costly_to_reread_is_read_once(tmp_path):

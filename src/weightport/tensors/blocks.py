@@ -31,10 +31,11 @@ def file_block_shape(tensor: Tensor) -> Shape:
     wanted, most = (max(1, size // _widest_item(tensor)) for size in (BLOCK_BYTES, TILE_BYTES))
     leading = next((axis for axis, size in enumerate(box) if size > 1), len(box) - 1)
     row = tensor.shape[leading + 1 :]
-    rows = most // prod(row)
-    # Scattered writes cost far more than scattered reads, so whole rows are worth shorter reads.
-    if box and tensor.rereads_cheaply and max(1, box[leading] // _SHORTER_READS) <= rows < box[leading]:
-        return (*box[:leading], rows, *row)
+    if box and tensor.rereads_cheaply:
+        # Scattered writes cost far more than scattered reads, so whole rows are worth shorter reads and a second tile.
+        rows = max(most // prod(row), box[leading] // _SHORTER_READS, 1)
+        if rows < box[leading] and rows * prod(row) <= most * max(1, 2 // _copies(tensor)):
+            return (*box[:leading], rows, *row)
     for axis in reversed(range(len(box))):
         budget = most if axis > leading else wanted
         if prod(box) // box[axis] * tensor.shape[axis] > budget:
