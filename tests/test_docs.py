@@ -61,7 +61,8 @@ def test_type_checkers_see_every_public_name():
 
 
 def test_the_readme_shows_what_its_example_prints(capsys):
-    namespace = {"__name__": __name__}
+    namespace, printed = {"__name__": __name__}, set()
     for code in examples(ROOT / "README.md"):
         exec(code, namespace)
-        assert f"\n{capsys.readouterr().out.strip()}\n```" in (ROOT / "README.md").read_text()
+        printed.add(capsys.readouterr().out.strip())
+    assert printed == set(re.findall(r"(?s)```(?:text|yaml)\n(.*?)\n```", (ROOT / "README.md").read_text()))
